@@ -1,0 +1,8 @@
+"""Drop-in SGD, Adam and AdamW: fused Triton kernels on CUDA, foreach tensor ops elsewhere."""
+
+from . import functional
+from .adam import Adam, AdamW
+from .sgd import SGD
+
+__all__ = ["SGD", "Adam", "AdamW", "functional"]
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Each optimizer's state slots, hyperparameters and formula in tensor ops."""

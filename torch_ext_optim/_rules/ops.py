@@ -1,0 +1,63 @@
+"""In-place foreach ops whose coefficient is a float, a 0-dim tensor, or one value a tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .base import Scalar
+
+
+def _operand(coefficient: Scalar, tensors: list[Tensor]) -> Any:
+    if not isinstance(coefficient, Tensor):
+        return coefficient
+    coefficient = coefficient.to(tensors[0].dtype)
+    return coefficient.unbind() if coefficient.dim() else coefficient
+
+
+def scaled(tensors: list[Tensor], factor: Scalar) -> list[Tensor]:
+    return list(torch._foreach_mul(tensors, _operand(factor, tensors)))
+
+
+def scale_(tensors: list[Tensor], factor: Scalar) -> None:
+    torch._foreach_mul_(tensors, _operand(factor, tensors))
+
+
+def shift_(tensors: list[Tensor], amount: Scalar) -> None:
+    if isinstance(amount, Tensor):
+        amount = amount.expand(len(tensors))
+    torch._foreach_add_(tensors, _operand(amount, tensors))
+
+
+def plus_scaled(tensors: list[Tensor], others: list[Tensor], factor: Scalar) -> list[Tensor]:
+    if isinstance(factor, Tensor):
+        return list(torch._foreach_add(tensors, scaled(others, factor)))
+    return list(torch._foreach_add(tensors, others, alpha=factor))
+
+
+def add_scaled_(tensors: list[Tensor], others: list[Tensor], factor: Scalar) -> None:
+    if isinstance(factor, Tensor):
+        torch._foreach_add_(tensors, scaled(others, factor))
+    else:
+        torch._foreach_add_(tensors, others, alpha=factor)
+
+
+def add_squares_(tensors: list[Tensor], others: list[Tensor], factor: Scalar) -> None:
+    if isinstance(factor, Tensor):
+        torch._foreach_addcmul_(tensors, scaled(others, factor), others)
+    else:
+        torch._foreach_addcmul_(tensors, others, others, factor)
+
+
+def add_ratios_(tensors: list[Tensor], above: list[Tensor], below: list[Tensor], factor: Scalar) -> None:
+    if isinstance(factor, Tensor):
+        torch._foreach_addcdiv_(tensors, scaled(above, factor), below)
+    else:
+        torch._foreach_addcdiv_(tensors, above, below, factor)
+
+
+def lerp_(tensors: list[Tensor], ends: list[Tensor], weight: Scalar) -> None:
+    if isinstance(weight, Tensor):
+        torch._foreach_lerp_(tensors, ends, [weight.to(tensors[0].dtype)] * len(tensors))
+    else:
+        torch._foreach_lerp_(tensors, ends, weight)

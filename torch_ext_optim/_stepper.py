@@ -1,0 +1,103 @@
+"""The one step behind every optimizer and functional call."""
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from ._backends import cuda
+from ._backends.foreach import write_grads
+from ._batch import Operands
+from ._gradients import GradientMonitor, GradWriteCheck, Scaling
+from ._inputs import Controls, GradWrite, StepInputs
+from ._options import Options
+from ._plan import Plan, build_plan, explain_routes
+from ._routing import Route, Router
+
+
+class Stepper:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.monitor = GradientMonitor(options)
+        self._router = Router(options)
+        self._plan: Plan | None = None
+        self._write_check = GradWriteCheck()
+
+    def step(self, inputs: StepInputs, scaling: Scaling) -> None:
+        """Call with autograd off. All that can fail comes before the first write."""
+        capturing = cuda.is_capturing()
+        plan = self._plan
+        gathered = plan.gather(inputs) if plan else None
+        if plan is None or gathered is None:
+            plan, gathered = self._replan(inputs, capturing)
+        if self.options.needs_norm or scaling.scale is not None or scaling.found_inf is not None:
+            self._settle_monitor(inputs, capturing)
+        if capturing:
+            self._prepare_capture(plan, gathered)
+
+        wanted: GradWrite = "zero" if self.options.zero_grads else "keep" if scaling.scale is None else "unscale"
+        in_pass = wanted == "keep" or self._write_check.allows(plan, gathered, inputs)
+        grad_write: GradWrite = wanted if in_pass else "keep"
+        for job, operands in zip(plan.jobs, gathered):
+            job.runner.stage(operands, inputs.hypers, grad_write)
+        controls = self.monitor.controls(plan, gathered, scaling, grad_write)
+
+        for job, operands in zip(plan.jobs, gathered):
+            job.runner.update(operands, inputs.hypers, controls)
+        self._finish(plan, gathered, inputs, controls._replace(grad_write=wanted), in_pass)
+
+    def explain(self, inputs: StepInputs) -> list[Route]:
+        return explain_routes(inputs, self.options, self._router)
+
+    def _replan(self, inputs: StepInputs, capturing: bool) -> tuple[Plan, list[Operands]]:
+        self._plan = None
+        self._write_check = GradWriteCheck()
+        # State made in inference mode could never be updated outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            plan, growing = build_plan(inputs, self.options, self._router)
+        if capturing and growing:
+            raise cuda.capture_refusal(f"every replay would reset the state of {inputs.describe(growing[0].index)}")
+        for entry in growing:
+            inputs.states[entry.index] = inputs.adopt(entry.index, entry.additions)
+        gathered = plan.gather(inputs)
+        if gathered is None:
+            raise RuntimeError("The parameters or their state changed while the step was being planned")
+        # Tables uploaded during a capture hold nothing until a replay, so no eager step may use them.
+        self._plan = None if capturing else plan
+        return plan, gathered
+
+    def _settle_monitor(self, inputs: StepInputs, capturing: bool) -> None:
+        home = inputs.params[0].device if inputs.params else torch.device("cpu")
+        if not self.monitor.is_settled(home):
+            if capturing:
+                raise cuda.capture_refusal("every replay would reset the count of skipped steps")
+            self.monitor.settle(home)
+
+    def _prepare_capture(self, plan: Plan, gathered: list[Operands]) -> None:
+        for operands in gathered:
+            if not operands.params[0].is_cuda:
+                device = operands.params[0].device
+                raise RuntimeError(f"A CUDA graph would not replay the update of the parameters on {device}")
+        cuda.keep_for_replays(plan, self.monitor.norm, self.monitor.skipped)
+
+    def _finish(
+        self, plan: Plan, gathered: list[Operands], inputs: StepInputs, controls: Controls, in_pass: bool
+    ) -> None:
+        """Rewrite the gradients if the update could not, and tell autograd about the raw writes."""
+        if controls.grad_write != "keep":
+            grads = [grad for grad in inputs.grads if grad is not None]
+            if not in_pass:
+                write_grads(grads, controls, mixed=True)
+            increment_version(grads)
+        for job, operands in zip(plan.jobs, gathered):
+            if inputs.setups[0].writes_updates:
+                increment_version(operands.slots[-1])
+                continue
+            increment_version(_stepped(operands.params, operands))
+            if job.batch.wrapped:
+                increment_version(_stepped(job.batch.pick(inputs.params), operands))
+
+
+def _stepped(params: list[Tensor], operands: Operands) -> list[Tensor]:
+    if operands.complete:
+        return params
+    return [param for param, grad in zip(params, operands.grads) if grad is not None]

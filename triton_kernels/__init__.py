@@ -1,0 +1,1 @@
+"""The Triton kernels. Internal: they install as `torch_ext_optim.triton_kernels` and import only Triton."""

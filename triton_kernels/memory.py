@@ -1,0 +1,67 @@
+"""Loads and stores of one block at a raw address.
+
+`span` is (the block's first element, the lanes' offsets, the number of lanes in range).
+`ACCESS` is a sum of the flags below.
+"""
+
+import triton
+import triton.language as tl
+
+WIDE = tl.constexpr(1)  # The block is full and its address is a multiple of 16.
+EVICT_LOADS_FIRST = tl.constexpr(2)
+STREAM_STORES = tl.constexpr(4)
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _pointers(address, span, DTYPE: tl.constexpr, ACCESS: tl.constexpr):
+    base = address.to(tl.pointer_type(DTYPE))
+    if WIDE & ACCESS:
+        base = tl.multiple_of(base, 16)
+    return base + span[0] + span[1]
+
+
+@triton.jit
+def load(address, span, DTYPE: tl.constexpr, ACCESS: tl.constexpr):
+    pointers = _pointers(address, span, DTYPE, ACCESS)
+    policy: tl.constexpr = "evict_first" if EVICT_LOADS_FIRST & ACCESS else ""
+    # A mask, even one that is always true, would break a 128-bit access into scalar ones.
+    if WIDE & ACCESS:
+        values = tl.load(pointers, eviction_policy=policy)
+    else:
+        values = tl.load(pointers, mask=span[1] < span[2], other=0.0, eviction_policy=policy)
+    return values
+
+
+@triton.jit
+def narrow(values, DTYPE: tl.constexpr):
+    """Round to the nearest `DTYPE`, ties to even."""
+    if DTYPE.primitive_bitwidth == 16 and values.dtype.is_fp64():
+        values = values.to(tl.float32)
+    if _INTERPRETED and DTYPE.is_bf16():
+        # The interpreter's own conversion truncates.
+        bits = values.to(tl.int32, bitcast=True)
+        nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        narrowed = tl.where(values != values, 0x7FC0, nearest).to(tl.int16).to(DTYPE, bitcast=True)
+    else:
+        narrowed = values.to(DTYPE)
+    return narrowed
+
+
+@triton.jit
+def widen(values, DTYPE: tl.constexpr):
+    if values.dtype.is_bf16():
+        # A shift is all that a GPU does here, and the interpreter's own conversion loses subnormals.
+        values = (values.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    return values.to(DTYPE)
+
+
+@triton.jit
+def store(address, span, values, DTYPE: tl.constexpr, ACCESS: tl.constexpr):
+    pointers = _pointers(address, span, DTYPE, ACCESS)
+    modifier: tl.constexpr = ".cs" if STREAM_STORES & ACCESS else ""
+    if WIDE & ACCESS:
+        tl.store(pointers, narrow(values, DTYPE), cache_modifier=modifier)
+    else:
+        tl.store(pointers, narrow(values, DTYPE), mask=span[1] < span[2], cache_modifier=modifier)

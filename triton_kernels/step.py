@@ -1,0 +1,110 @@
+"""The update: find the block, load it, apply the rule, store it."""
+
+import triton
+import triton.language as tl
+
+from . import tables
+from .memory import WIDE, load, store, widen
+
+
+@triton.jit
+def update_kernel(
+    rows,
+    owners,
+    inputs,
+    coefficients,
+    APPLY: tl.constexpr,
+    LOAD_WEIGHT: tl.constexpr,
+    STORE_WEIGHT: tl.constexpr,
+    PARAM: tl.constexpr,
+    GRAD: tl.constexpr,
+    STATE: tl.constexpr,
+    STATES: tl.constexpr,
+    UPDATE: tl.constexpr,
+    CLAMP: tl.constexpr,
+    GRAD_WRITE: tl.constexpr,
+    HINTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """`PARAM`, `GRAD`, `STATE` and `UPDATE` are dtypes. `UPDATE` is None for an update in place."""
+    tensor, row, start, remaining = tables.locate_block(rows, owners, tables.FIRST_BLOCK, BLOCK)
+    span = (start, tl.arange(0, BLOCK), remaining)
+    own = coefficients + tensor * tables.COEFFICIENT_WIDTH
+    grad = tl.load(inputs + tensor)
+    param = tl.load(row + tables.PARAM)
+    master = tl.load(row + tables.MASTER)
+    update = tl.load(row + tables.UPDATE)
+    # Alignment is tested here, on the very addresses in use, so the host cannot promise it wrongly.
+    address_bits = grad | param | master | update
+    states = ()
+    for index in tl.static_range(STATES):
+        states += (tl.load(row + tables.FIRST_STATE + index),)
+        address_bits |= states[index]
+    addresses = (grad, param, master, update)
+
+    live = tl.load(own + tables.LIVE) != 0
+    if live & (remaining == BLOCK) & (address_bits % 16 == 0):
+        _update_block(
+            addresses, states, own, span, APPLY, LOAD_WEIGHT, STORE_WEIGHT,
+            PARAM, GRAD, STATE, UPDATE, CLAMP, GRAD_WRITE, WIDE + HINTS,
+        )  # fmt: skip
+    elif live:
+        _update_block(
+            addresses, states, own, span, APPLY, LOAD_WEIGHT, STORE_WEIGHT,
+            PARAM, GRAD, STATE, UPDATE, CLAMP, GRAD_WRITE, HINTS,
+        )  # fmt: skip
+    elif grad != tables.NO_GRAD:  # The step is skipped.
+        if GRAD_WRITE == "zero":
+            store(grad, span, tl.zeros((BLOCK,), tl.float32), GRAD, HINTS)
+        if UPDATE is not None:
+            store(update, span, tl.zeros((BLOCK,), tl.float32), UPDATE, HINTS)
+
+
+@triton.jit
+def _update_block(
+    addresses,
+    state_addresses,
+    own,
+    span,
+    APPLY: tl.constexpr,
+    LOAD_WEIGHT: tl.constexpr,
+    STORE_WEIGHT: tl.constexpr,
+    PARAM: tl.constexpr,
+    GRAD: tl.constexpr,
+    STATE: tl.constexpr,
+    UPDATE: tl.constexpr,
+    CLAMP: tl.constexpr,
+    GRAD_WRITE: tl.constexpr,
+    ACCESS: tl.constexpr,
+):
+    grad_address, param_address, master_address, update_address = addresses
+    arithmetic: tl.constexpr = own.dtype.element_ty
+    raw_grad = widen(load(grad_address, span, GRAD, ACCESS), arithmetic)
+    weight = widen(LOAD_WEIGHT(param_address, master_address, span, PARAM, ACCESS), arithmetic)
+    states = ()
+    for index in tl.static_range(len(state_addresses)):
+        states += (widen(load(state_addresses[index], span, STATE, ACCESS), arithmetic),)
+    coefficients = ()
+    for index in tl.static_range(tables.RULE_COEFFICIENTS):
+        coefficients += (tl.load(own + tables.FIRST_RULE_COEFFICIENT + index),)
+
+    grad = raw_grad * tl.load(own + tables.GRAD_FACTOR)
+    if CLAMP:
+        limit = tl.load(own + tables.GRAD_LIMIT)
+        grad = tl.where(grad > limit, limit, tl.where(grad < -limit, -limit, grad))  # Keeps NaN.
+    l2 = tl.load(own + tables.L2)
+    grad = tl.where(l2 != 0, grad + l2 * weight, grad)  # An infinite weight times 0 would be NaN.
+    change, new_states = APPLY(grad, states, coefficients)
+
+    if UPDATE is None:
+        weight = weight * tl.load(own + tables.KEEP) + change
+        STORE_WEIGHT(param_address, master_address, span, weight, PARAM, ACCESS)
+    else:
+        shrink = tl.load(own + tables.SHRINK)
+        store(update_address, span, tl.where(shrink != 0, change - shrink * weight, change), UPDATE, ACCESS)
+    for index in tl.static_range(len(state_addresses)):
+        store(state_addresses[index], span, new_states[index], STATE, ACCESS)
+    if GRAD_WRITE == "zero":
+        store(grad_address, span, tl.zeros_like(grad), GRAD, ACCESS)
+    if GRAD_WRITE == "unscale":
+        store(grad_address, span, raw_grad * tl.load(own + tables.UNSCALE), GRAD, ACCESS)
