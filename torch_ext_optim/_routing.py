@@ -10,6 +10,8 @@ import torch
 from ._entry import Entry, Path
 from ._options import Backend, Options
 
+AUTO_TRITON_DEVICE = "cuda"
+
 
 class Route(NamedTuple):
     """One line of `optimizer.explain()`."""
@@ -45,7 +47,7 @@ class Router:
             return "foreach", 'backend="foreach" was asked for'
         if setup.foreach or setup.fused is False:
             return "foreach", f"{'foreach=True' if setup.foreach else 'fused=False'} was asked for"
-        if backend == "triton" or device.type == "cuda":
+        if backend == "triton" or device.type == AUTO_TRITON_DEVICE:
             obstacle = self._triton_obstacle(device) or entry.irregularity()
             if obstacle:
                 return "foreach", obstacle

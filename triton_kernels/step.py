@@ -25,6 +25,7 @@ def update_kernel(
     GRAD_WRITE: tl.constexpr,
     HINTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    PART: tl.constexpr,
 ):
     """`PARAM`, `GRAD`, `STATE` and `UPDATE` are dtypes. `UPDATE` is None for an update in place."""
     tensor, row, start, remaining = tables.locate_block(rows, owners, tables.FIRST_BLOCK, BLOCK)
@@ -49,10 +50,15 @@ def update_kernel(
             PARAM, GRAD, STATE, UPDATE, CLAMP, GRAD_WRITE, WIDE + HINTS,
         )  # fmt: skip
     elif live:
-        _update_block(
-            addresses, states, own, span, APPLY, LOAD_WEIGHT, STORE_WEIGHT,
-            PARAM, GRAD, STATE, UPDATE, CLAMP, GRAD_WRITE, HINTS,
-        )  # fmt: skip
+        # A tail or a misaligned block. Taken whole, it would need more registers than the wide path.
+        done = 0
+        while done < remaining:
+            part = (start + done, tl.arange(0, PART), remaining - done)
+            _update_block(
+                addresses, states, own, part, APPLY, LOAD_WEIGHT, STORE_WEIGHT,
+                PARAM, GRAD, STATE, UPDATE, CLAMP, GRAD_WRITE, HINTS,
+            )  # fmt: skip
+            done += PART
     elif grad != tables.NO_GRAD:  # The step is skipped.
         if GRAD_WRITE == "zero":
             store(grad, span, tl.zeros((BLOCK,), tl.float32), GRAD, HINTS)
@@ -93,7 +99,8 @@ def _update_block(
         limit = tl.load(own + tables.GRAD_LIMIT)
         grad = tl.where(grad > limit, limit, tl.where(grad < -limit, -limit, grad))  # Keeps NaN.
     l2 = tl.load(own + tables.L2)
-    grad = tl.where(l2 != 0, grad + l2 * weight, grad)  # An infinite weight times 0 would be NaN.
+    # Fused as in torch, since Adam magnifies what is left when the two cancel. And 0 * inf would be NaN.
+    grad = tl.where(l2 != 0, tl.fma(l2, weight, grad), grad)
     change, new_states = APPLY(grad, states, coefficients)
 
     if UPDATE is None:

@@ -202,6 +202,7 @@ class TritonRunner(Runner):
             "CLAMP": options.max_grad_value is not None,
             "HINTS": self._settings["hints"],
             "BLOCK": self._settings["block"],
+            "PART": min(self._settings["block"] // 2, 128 * self._settings["warps"]),
         }
 
     def _bind_update(self, grad_write: GradWrite) -> None:

@@ -26,7 +26,8 @@ class SGDRule(Rule):
         momentum, dampening, nesterov, lr_in_momentum = hyper.own
         buffers = states[0]
         # The first gradient enters the buffer undampened.
-        gain = -hyper.lr if lr_in_momentum else 1 - dampening * (count > 1)
+        past_first = (count > 1).to(count.dtype) if isinstance(count, Tensor) else count > 1
+        gain = -hyper.lr if lr_in_momentum else 1 - dampening * past_first
         ops.scale_(buffers, momentum)
         ops.add_scaled_(buffers, grads, gain)
         if not nesterov:

@@ -1,0 +1,159 @@
+"""The implementations under test, and ways of comparing one with `torch.optim`."""
+
+import contextlib
+import copy
+import importlib.util
+import io
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import torch_ext_optim
+from torch_ext_optim._entry import Entry
+
+ROOT = Path(__file__).parent.parent
+KINDS = ("SGD", "Adam", "AdamW")
+CUDA = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+needs_cuda = pytest.mark.skipif(not CUDA, reason="needs a GPU")
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+
+
+@dataclass(frozen=True)
+class Impl:
+    name: str
+    device: str
+    flags: dict = field(default_factory=dict)
+    path: str = "foreach"
+    module: object = torch_ext_optim
+
+    def make(self, kind, params, **options):
+        usual = {"lr": 0.1, "momentum": 0.9} if kind == "SGD" else {"lr": 0.1}
+        return getattr(self.module, kind)(params, **{**usual, **self.flags, **options})
+
+    def randn(self, *shape, dtype=torch.float32):
+        return torch.randn(shape, dtype=dtype, device="cpu").to(self.device)
+
+    def param(self, *shape, dtype=torch.float32):
+        return nn.Parameter(self.randn(*shape, dtype=dtype))
+
+    def full(self, size, value, dtype=torch.float32):
+        return nn.Parameter(torch.full((size,), value, dtype=dtype, device=self.device))
+
+    def give_grads(self, params):
+        for param in params:
+            param.grad = torch.empty_like(param).copy_(self.randn(*param.shape, dtype=param.dtype))
+
+    def train(self, optimizer, params, steps=3):
+        for _ in range(steps):
+            self.give_grads(params)
+            optimizer.step()
+        return params
+
+    @property
+    def truth(self):
+        return Impl("torch", self.device, {"foreach": False}, module=torch.optim)
+
+    @property
+    def is_truth(self):
+        return self.module is torch.optim
+
+    def active(self):
+        if self.name == "cpu-gpu-style":  # The foreach code that a GPU runs, which never reads a count.
+            return mock.patch.object(Entry, "counts_on_device", True)
+        return contextlib.nullcontext()
+
+
+FOREACH = Impl("cpu-foreach", "cpu", {"backend": "foreach"})
+ATEN = Impl("cpu-fused", "cpu", {"fused": True}, "aten")
+TRITON = Impl("cuda-triton" if CUDA else "interpreted-triton", "cuda" if CUDA else "cpu", {"backend": "triton"}, "triton")
+GPU_FOREACH = Impl("cuda-foreach" if CUDA else "cpu-gpu-style", TRITON.device, {"backend": "foreach"})
+IMPLEMENTATIONS = [FOREACH, ATEN, GPU_FOREACH, *([TRITON] if HAS_TRITON else [])]
+BACKENDS = ["foreach", *(["triton"] if HAS_TRITON else [])]
+
+
+def assert_close(got, want):
+    """Within a few roundings, on weights and state of order one."""
+    assert len(got) == len(want)
+    for ours, theirs in zip(got, want):
+        tolerance = 1e-12 if ours.dtype in (torch.float64, torch.complex128) else 2e-6
+        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True, check_device=False)
+
+
+def assert_same_bits(got, want):
+    assert len(got) == len(want)
+    for ours, theirs in zip(got, want):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        as_bytes = [t.detach().cpu().contiguous().view(-1).view(torch.uint8) for t in (ours, theirs)]
+        assert torch.equal(*as_bytes)
+
+
+def assert_agrees(impl, story):
+    """Play one seeded story with `impl` and with torch. The story returns the tensors to compare."""
+    torch.manual_seed(1)
+    want = story(impl.truth)
+    torch.manual_seed(1)
+    assert_close(story(impl), want)
+
+
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def everything(optimizer):
+    """Copies of all weights and state."""
+    tensors = []
+    for param in params_of(optimizer):
+        state = optimizer.state.get(param, {})
+        tensors += [param, *(state[key] for key in sorted(state) if torch.is_tensor(state[key]))]
+    return [tensor.detach().clone() for tensor in tensors]
+
+
+@contextlib.contextmanager
+def refused(optimizer, error, message):
+    """The block raises, and leaves weights, state and hyperparameters as they were."""
+
+    def settings():
+        return repr([{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups])
+
+    before, settings_before = everything(optimizer), settings()
+    with pytest.raises(error, match=message):
+        yield
+    assert_same_bits(everything(optimizer), before)
+    assert settings() == settings_before
+
+
+def clones(params, dtype=None):
+    return [nn.Parameter(param.detach().to(dtype or param.dtype, copy=True)) for param in params]
+
+
+def through_file(value, **load_options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True, **load_options)
+
+
+def for_torch(checkpoint):
+    """torch takes its implementation from a checkpoint. This keeps the truth on `foreach=False`."""
+    checkpoint = copy.deepcopy(checkpoint)
+    for group in checkpoint["param_groups"]:
+        group.update(foreach=False, fused=None)
+    return checkpoint
+
+
+def run_python(*args, interpret=None, cwd=ROOT, **env):
+    """Run a fresh interpreter on this checkout, and return what it printed."""
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests"), *sys.path]), **env}
+    if interpret is not None:
+        env["TRITON_INTERPRET"] = str(int(interpret))
+    done = subprocess.run([sys.executable, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done.stdout

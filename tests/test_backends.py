@@ -1,0 +1,145 @@
+"""Which path parameters take, what that path launches, and what happens when Triton fails."""
+
+import warnings
+
+import pytest
+import torch
+from support import CUDA, TRITON, assert_agrees, needs_triton, refused, run_python
+from torch import nn
+
+import torch_ext_optim
+from torch_ext_optim import _routing, _stepper
+
+
+@pytest.mark.parametrize(
+    ("flags", "path", "reason"),
+    [
+        ({}, "foreach", "not on a CUDA device"),
+        ({"foreach": True}, "foreach", "foreach=True"),
+        ({"fused": False}, "foreach", "fused=False"),
+        ({"fused": True}, "aten", "fused=True"),
+        ({"fused": True, "backend": "foreach"}, "foreach", 'backend="foreach"'),
+        ({"differentiable": True}, "torch", "differentiable=True"),
+    ],
+)
+def test_explain_on_a_cpu(kind, flags, path, reason):
+    optimizer = getattr(torch_ext_optim, kind)(nn.Linear(2, 2).named_parameters(), **flags)
+    routes = optimizer.explain()
+    assert [(route.name, route.path) for route in routes] == [("weight", path), ("bias", path)]
+    assert reason in routes[0].reason
+    assert not optimizer.state
+
+
+@needs_triton
+def test_explain_names_what_is_odd():
+    params = [TRITON.param(3, 4), TRITON.param(3, 4), nn.Parameter(TRITON.randn(8)[::2]), TRITON.param(2)]
+    params[1].grad, params[3].grad = TRITON.randn(4, 3).t(), TRITON.randn(2).to_sparse()
+    assert [route[1:] for route in TRITON.make("SGD", params).explain()] == [
+        ("triton", 'backend="triton" was asked for'),
+        ("foreach", "the gradient is laid out unlike the parameter"),
+        ("foreach", "the parameter has gaps in memory"),
+        ("sparse", "the gradient is sparse"),
+    ]
+
+
+@needs_triton
+@pytest.mark.parametrize("flags", [{"foreach": True}, {"fused": False}, {"differentiable": True}], ids=str)
+def test_flags_that_contradict_the_backend_are_refused(kind, flags):
+    with pytest.raises(ValueError, match='backend="triton"'):
+        TRITON.make(kind, [TRITON.param(2)], **flags)
+
+
+@needs_triton
+def test_one_update_launch_for_each_dtype_across_groups(kind):
+    from torch_ext_optim.bench.offline import recorded_launches
+
+    params = [nn.Parameter(torch.ones(size, dtype=dtype)) for dtype in (torch.float32, torch.bfloat16) for size in range(1, 300)]
+    groups = [{"params": params[::2], "weight_decay": 0.5, "maximize": True}, {"params": params[1::2], "weight_decay": 0}]
+    for param in params:
+        param.grad = torch.ones(param.numel() + 1, dtype=param.dtype)[1:]
+    with recorded_launches() as launches:
+        TRITON.make(kind, groups).step()
+    assert [launch.kernel.__name__ for launch in launches] == ["prepare_kernel", "update_kernel"] * 2
+
+
+def test_ordinary_training_plans_once(impl, kind, monkeypatch):
+    plans, build_plan = [], _stepper.build_plan
+    monkeypatch.setattr(_stepper, "build_plan", lambda *args: plans.append(1) or build_plan(*args))
+    params = [impl.param(3) for _ in range(3)]
+    optimizer = impl.make(kind, [*params, impl.param(3).requires_grad_(False)])
+    scheduler, old_grads = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10), []
+    for live in (params, params, params[:1], params[1:], [], params):
+        old_grads += [param.grad for param in params]  # So that new gradients get new addresses.
+        optimizer.zero_grad()
+        impl.train(optimizer, live, 1)
+        scheduler.step()
+    assert len(plans) == 1
+
+
+@pytest.fixture
+def broken_compiler(monkeypatch):
+    from torch_ext_optim._backends import cuda, interpreter
+
+    link = cuda.CudaLink if CUDA else interpreter.InterpreterLink
+    bind = link.bind
+
+    def fail_on_bf16(self, kernel, programs, args, constants, options):
+        if str(constants.get("PARAM")) == "bf16":  # A later batch, after one that compiles.
+            raise RuntimeError("Failed to find C compiler")
+        return bind(self, kernel, programs, args, constants, options)
+
+    monkeypatch.setattr(link, "bind", fail_on_bf16)
+    monkeypatch.setattr(_routing, "AUTO_TRITON_DEVICE", TRITON.device)
+
+
+@needs_triton
+def test_auto_warns_once_and_carries_on_when_compiling_fails(broken_compiler, kind):
+    def story(side):
+        params = [side.param(9), side.param(9, dtype=torch.bfloat16)]
+        optimizer = side.make(kind, params, **({} if side.is_truth else {"backend": "auto"}))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            side.train(optimizer, params)
+        if not side.is_truth:
+            assert ["Failed to find C compiler" in str(warning.message) for warning in caught] == [True]
+            assert all("C compiler" in route.reason for route in optimizer.explain())
+        return params[:1]
+
+    assert_agrees(TRITON, story)
+
+
+@needs_triton
+def test_a_demanded_triton_raises_when_compiling_fails(broken_compiler, kind):
+    params = [TRITON.param(9), TRITON.param(9, dtype=torch.bfloat16)]
+    optimizer = TRITON.make(kind, params)
+    with refused(optimizer, RuntimeError, "Failed to find C compiler"):
+        TRITON.train(optimizer, params)
+
+
+def test_without_triton():
+    script = f"""
+import sys; sys.modules["triton"] = None
+import pytest, torch, torch_ext_optim
+torch_ext_optim._routing.AUTO_TRITON_DEVICE = "{TRITON.device}"
+param = torch.ones(2, device="{TRITON.device}", requires_grad=True)
+param.grad = torch.ones_like(param)
+with pytest.warns(UserWarning, match="Triton cannot be imported"):
+    torch_ext_optim.SGD([param], lr=0.5).step()
+with pytest.raises(RuntimeError, match="needs Triton"):
+    torch_ext_optim.SGD([param], backend="triton")
+print(param.tolist())
+"""
+    assert run_python("-c", script).strip() == "[0.5, 0.5]"
+
+
+@needs_triton
+def test_triton_refuses_cpu_tensors_outside_the_interpreter():
+    script = """
+import pytest, torch, torch_ext_optim
+param = torch.ones(2, requires_grad=True)
+param.grad = torch.ones(2)
+with pytest.raises(RuntimeError, match="needs a CUDA device, or TRITON_INTERPRET=1"):
+    torch_ext_optim.SGD([param], backend="triton").step()
+print(param.tolist())
+"""
+    assert run_python("-c", script, interpret=False).strip() == "[1.0, 1.0]"

@@ -1,0 +1,235 @@
+"""What only a GPU shows: graphs, streams, synchronisation and several devices."""
+
+import contextlib
+import copy
+import gc
+
+import pytest
+import torch
+from support import (
+    GPU_FOREACH,
+    TRITON,
+    assert_agrees,
+    assert_close,
+    assert_same_bits,
+    clones,
+    everything,
+    needs_cuda,
+    refused,
+)
+from torch import nn
+
+import torch_ext_optim
+
+pytestmark = needs_cuda
+on_gpu = pytest.mark.parametrize("impl", [TRITON, GPU_FOREACH], ids=lambda impl: impl.name)
+EVERY_OPTION = {"max_grad_norm": 1.0, "max_grad_value": 0.01, "skip_nonfinite": True, "zero_grads": True, "master_weights": True}
+
+
+def capturable(kind):
+    return {"dampening": 0.5} if kind == "SGD" else {"capturable": True}
+
+
+def mixed_params(impl):
+    return [impl.param(5000), impl.param(7, dtype=torch.bfloat16), nn.Parameter(impl.randn(4, 6)[:, :3])]
+
+
+def capture(function):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function()
+    return graph
+
+
+@contextlib.contextmanager
+def no_synchronising():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(("flags", "path"), [({}, "triton"), ({"fused": True}, "triton"), ({"foreach": True}, "foreach")])
+def test_auto_chooses(kind, flags, path):
+    assert getattr(torch_ext_optim, kind)([TRITON.param(3)], **flags).explain()[0].path == path
+
+
+@on_gpu
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0}, EVERY_OPTION, {"fused": True}], ids=str)
+@pytest.mark.parametrize("tensor_lr", [False, True])
+def test_no_step_waits_for_the_gpu(impl, kind, options, tensor_lr):
+    params = mixed_params(impl)
+    optimizer = impl.make(kind, params, lr=torch.tensor(0.1, device="cuda") if tensor_lr else 0.1, **options)
+    before = clones(params)
+    for _ in range(3):
+        impl.give_grads(params)
+        if "fused" in options:
+            optimizer.grad_scale, optimizer.found_inf = torch.tensor([2.0, 0.0], device="cuda")
+        with no_synchronising():
+            optimizer.step()
+            _ = optimizer.grad_norm
+    assert not any(torch.equal(param, old) for param, old in zip(params, before))
+
+
+def test_the_triton_step_allocates_nothing(kind):
+    params = [TRITON.param(1 << 20), TRITON.param(5, dtype=torch.bfloat16)]
+    optimizer = TRITON.make(kind, params)
+    TRITON.train(optimizer, params, 2)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    optimizer.param_groups[0]["lr"] = 0.5
+    optimizer.step()
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+
+
+@on_gpu
+@pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "every-option"])
+@pytest.mark.parametrize("reload_first", [False, True])
+def test_replays_equal_eager_steps(impl, kind, options, reload_first):
+    lr, beta1, beta2 = torch.tensor([0.1, 0.9, 0.99], device="cuda").unbind()
+    options = {"lr": lr, **capturable(kind), **options, **({} if kind == "SGD" else {"betas": (beta1, beta2)})}
+    params = mixed_params(impl)
+    twins = [nn.Parameter(torch.empty_strided(p.shape, p.stride(), dtype=p.dtype, device="cuda").copy_(p.detach())) for p in params]
+    graphed, eager = impl.make(kind, params, **options), impl.make(kind, twins, **options)
+    inputs = [torch.randn_like(param) for param in params]
+
+    def whole_step(optimizer, weights):
+        optimizer.zero_grad()
+        sum((weight * given).sum() for weight, given in zip(weights, inputs)).backward()
+        optimizer.step()
+
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        whole_step(graphed, params)
+    torch.cuda.current_stream().wait_stream(side)
+    whole_step(eager, twins)
+    if reload_first:
+        graphed.load_state_dict(copy.deepcopy(graphed.state_dict()))
+        graphed.param_groups[0].update({key: options[key] for key in ("lr", "betas") if key in options})
+    graph = capture(lambda: whole_step(graphed, params))
+    static_grads = [param.grad for param in params]
+
+    for number in range(6):
+        lr.fill_(0.1 / (number + 1))
+        beta1.fill_(0.9 - 0.1 * number)
+        for given in inputs:
+            given.normal_()
+        if number == 1 and "skip_nonfinite" in options:
+            inputs[0][0] = torch.inf
+        if number in (2, 4):  # An eager step between replays, with other gradient addresses.
+            whole_step(graphed, params)
+        else:
+            gc.collect()
+            litter = [torch.full((size,), -1, dtype=torch.int64).pin_memory() for size in range(1, 64)]
+            graph.replay()
+            del litter
+        whole_step(eager, twins)
+        assert_same_bits(everything(graphed), everything(eager))
+        if "max_grad_norm" in options:
+            assert_same_bits([graphed.grad_norm], [eager.grad_norm])
+    assert graphed.skipped_steps == eager.skipped_steps == ("skip_nonfinite" in options)
+    assert kind == "SGD" or graphed.state[params[0]]["step"] == 7 - graphed.skipped_steps
+    del static_grads
+
+
+@on_gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize(
+    ("name", "options", "warm", "message"),
+    [
+        ("Adam", {}, True, "capturable is False"),
+        ("Adam", {"capturable": True}, False, "every replay would reset the state"),
+        ("SGD", {}, False, "every replay would reset the state"),
+        ("SGD", {"momentum": 0, "skip_nonfinite": True}, False, "count of skipped steps"),
+        ("Adam", {"capturable": True, "lr": torch.tensor(0.1)}, True, "would freeze lr"),
+    ],
+)
+def test_a_capture_that_would_be_wrong_is_refused(impl, name, options, warm, message):
+    params = [impl.param(9)]
+    impl.give_grads(params)
+    optimizer = impl.make(name, params, **options)
+    if warm:
+        optimizer.step()
+    with refused(optimizer, RuntimeError, message):
+        capture(optimizer.step)
+    before = clones(params)
+    optimizer.step()
+    assert not torch.equal(params[0], before[0])
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_capture_with_cpu_parameters_is_refused():
+    params = [TRITON.param(3), nn.Parameter(torch.ones(3))]
+    optimizer = torch_ext_optim.SGD(params)
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    with refused(optimizer, RuntimeError, "parameters on cpu"):
+        capture(optimizer.step)
+
+
+@on_gpu
+def test_steps_queued_on_busy_streams(impl, kind):
+    """The host runs far ahead of the GPU, changing every table on every step."""
+
+    def story(side):
+        params = [side.param(5000), side.param(3)]
+        optimizer = side.make(kind, params)
+        side.train(optimizer, params, 1)
+        grads = [[side.randn(*param.shape) for param in params] for _ in range(12)]
+        previous = torch.cuda.current_stream()
+        for number, step_grads in enumerate(grads):
+            stream = torch.cuda.Stream()
+            stream.wait_stream(previous)
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(5_000_000)
+                for param, grad in zip(params, step_grads):
+                    param.grad = grad.mul_(2)
+                optimizer.param_groups[0]["lr"] = 0.01 * number
+                optimizer.step()
+            previous = stream
+        torch.cuda.synchronize()
+        return params
+
+    assert_agrees(impl, story)
+
+
+SECOND_GPU = pytest.param("cuda:1", marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs"))
+
+
+@pytest.mark.parametrize("other", ["cpu", SECOND_GPU])
+@pytest.mark.parametrize("other_first", [False, True])
+def test_parameters_on_two_devices(kind, other, other_first):
+    devices = [other, "cuda:0"] if other_first else ["cuda:0", other]
+    params = [nn.Parameter(torch.randn(5000).to(device)) for device in devices]
+    twins = clones(params)
+    lr = torch.tensor(0.125, device="cuda:0")
+    ours = getattr(torch_ext_optim, kind)(params, lr=lr, max_grad_norm=1.0, skip_nonfinite=True)
+    truth = getattr(torch.optim, kind)(twins, lr=0.125, foreach=False)
+    for size in (1, torch.inf, 1):
+        for param, twin in zip(params, twins):
+            twin.grad = torch.randn_like(twin)
+            param.grad = twin.grad.clone()
+        params[1].grad *= size
+        ours.step()
+        if size == 1:
+            assert_close([ours.grad_norm], [nn.utils.clip_grad_norm_(twins, 1.0)])
+            truth.step()
+    assert_close(params, twins)
+
+
+def test_moving_the_model_and_its_state(kind):
+    results = []
+    for module in (torch_ext_optim, torch.optim):
+        torch.manual_seed(0)
+        model = nn.Linear(50, 50)
+        optimizer = getattr(module, kind)(model.parameters(), lr=0.1, foreach=False)
+        for device in ("cpu", "cuda", "cpu", "cuda"):
+            model.to(device)
+            optimizer.load_state_dict(optimizer.state_dict())
+            for param in model.parameters():
+                param.grad = torch.randn(param.shape).to(device)
+            optimizer.step()
+        results.append(everything(optimizer))
+    assert_close(*results)

@@ -1,0 +1,157 @@
+"""16-bit parameters follow fp32 training."""
+
+import pytest
+import torch
+from support import assert_close, assert_same_bits, clones, everything, for_torch, refused, through_file
+from torch import nn
+
+dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+def assert_is_rounding(param, master):
+    assert torch.equal((param.float() - master).abs(), (master.to(param.dtype).float() - master).abs())
+
+
+def train_side_by_side(impl, narrow, wide, params, twins, steps=3):
+    for _ in range(steps):
+        impl.give_grads(params)
+        for param, twin in zip(params, twins):
+            twin.grad = param.grad.float()
+        narrow.step()
+        wide.step()
+
+
+@dtypes
+def test_the_master_follows_torch_in_fp32(impl, kind, dtype):
+    params = [impl.param(4099, dtype=dtype), impl.param(3, 2, dtype=dtype), impl.param(5)]
+    twins = clones(params, torch.float32)
+    # 16-bit gradients can cancel the L2 term. A power of two keeps that exact, fused multiply-add or not.
+    options = {"lr": 1e-3, "weight_decay": 0.125}
+    ours, truth = impl.make(kind, params, master_weights=True, **options), impl.truth.make(kind, twins, **options)
+    train_side_by_side(impl, ours, truth, params, twins)
+    assert_close(ours.get_master_weights(), twins)
+    for param, twin, master in zip(params, twins, ours.get_master_weights()):
+        assert_is_rounding(param, master)
+        assert_close([ours.state[param][key] for key in truth.state[twin]], list(truth.state[twin].values()))
+
+
+@dtypes
+def test_the_master_is_exactly_our_fp32_weight(impl, kind, dtype):
+    params = [impl.param(4096, dtype=dtype)]
+    twins = clones(params, torch.float32)
+    ours = impl.make(kind, params, master_weights=True, weight_decay=0.1)
+    train_side_by_side(impl, ours, impl.make(kind, twins, weight_decay=0.1), params, twins)
+    assert_same_bits(ours.get_master_weights(), twins)
+
+
+@dtypes
+def test_small_updates_add_up(impl, kind, dtype):
+    param = impl.full(5, 1.0, dtype)
+    optimizer = impl.make(kind, [param], lr=1e-4, weight_decay=0, master_weights=True, **({"momentum": 0} if kind == "SGD" else {}))
+    param.grad = torch.full_like(param, 1.0 if kind == "SGD" else 1e-3)
+    for _ in range(40):
+        optimizer.step()
+    assert optimizer.get_master_weights()[0].tolist() == pytest.approx([0.996] * 5, abs=1e-5)
+    assert (param < 1).all()
+
+
+def test_the_second_moment_decays(impl):
+    param = impl.full(5, 1.0, torch.bfloat16)
+    optimizer = impl.make("Adam", [param], master_weights=True)
+    for grad in (1.0, 0.0, 0.0):
+        param.grad = torch.full_like(param, grad)
+        optimizer.step()
+    assert optimizer.state[param]["exp_avg_sq"].tolist() == pytest.approx([1e-3 * 0.999**2] * 5, rel=1e-6)
+
+
+def test_bf16_adamw_keeps_ten_bytes_a_parameter(impl):
+    param = impl.param(1000, dtype=torch.bfloat16)
+    optimizer = impl.make("AdamW", [param], master_weights=True)
+    impl.train(optimizer, [param], 1)
+    assert sum(value.nbytes for key, value in optimizer.state[param].items() if key != "step") == 10_000
+
+
+@dtypes
+def test_every_kind_of_fp32_value_survives_import_a_step_and_export(impl, dtype):
+    high = torch.tensor([0x0080, 0x3F80, 0x3F81, 0x3FFF, 0x4700, 0x477E]) << 16
+    low = torch.tensor([0, 1, 0x7FC0, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    positive = (high[:, None] + low).flatten().int().view(torch.float32)
+    weights = torch.cat([positive, -positive, torch.tensor([0.0, torch.inf, -torch.inf, torch.nan])]).to(impl.device)
+    param = nn.Parameter(torch.ones_like(weights, dtype=dtype))
+    optimizer = impl.make("SGD", [param], master_weights=True)
+    optimizer.set_master_weights([weights])
+    param.grad = torch.zeros_like(param)
+    optimizer.step()
+    torch.testing.assert_close(optimizer.get_master_weights(), [weights], rtol=0, atol=0, equal_nan=True)
+    assert_is_rounding(param[:-3], weights[:-3])
+
+
+@dtypes
+@pytest.mark.parametrize("value", [0.0, -0.0, 7.0, torch.inf])
+def test_overwritten_weights_take_effect(impl, dtype, value):
+    param = impl.param(2100, dtype=dtype)
+    optimizer = impl.make("AdamW", [param], lr=1e-2, master_weights=True)
+    impl.train(optimizer, [param], 2)
+    kept = optimizer.get_master_weights()[0][1::2]
+    param.data[::2] = value
+    optimizer.param_groups[0]["lr"] = 0.0
+    impl.train(optimizer, [param], 2)
+    master = optimizer.get_master_weights()[0]
+    assert (param[::2] == value).all()
+    assert value != 0 or (master[::2] == 0).all()
+    assert_same_bits([master[1::2]], [kept])
+
+
+@dtypes
+def test_checkpoints_go_both_ways_with_torch(impl, kind, dtype):
+    params = [impl.param(50, dtype=dtype)]
+    wide = clones(params, torch.float32)
+    theirs = impl.truth.make(kind, wide, **({} if kind == "SGD" else {"eps": 1e-3}))
+    impl.train(theirs, wide, 2)
+    params[0].data.copy_(wide[0])
+    wide[0].data.copy_(params[0])
+    ours = impl.make(kind, params, master_weights=True)
+    ours.load_state_dict(through_file(theirs.state_dict()))
+    assert_same_bits(everything(ours)[1:], everything(theirs)[1:])
+    train_side_by_side(impl, ours, theirs, params, wide)
+    assert_close(ours.get_master_weights(), wide)
+
+    back = impl.truth.make(kind, params)
+    back.load_state_dict(for_torch(ours.state_dict()))
+    impl.train(back, params, 1)
+    again = impl.make(kind, params, master_weights=True)
+    again.load_state_dict(through_file(back.state_dict()))
+    assert_is_rounding(params[0], again.get_master_weights()[0])
+    impl.train(again, params, 1)
+    assert params[0].isfinite().all()
+
+
+def test_narrow_state_written_by_a_library_is_widened(impl):
+    params = [impl.param(5, dtype=torch.bfloat16)]
+    source, optimizer = impl.make("Adam", params), impl.make("Adam", params, master_weights=True)
+    impl.train(source, params, 1)
+    optimizer.state[params[0]] = source.state[params[0]]
+    impl.train(optimizer, params, 1)
+    assert optimizer.state[params[0]]["exp_avg_sq"].dtype == torch.float32
+    assert optimizer.state[params[0]]["step"] == 2
+
+
+def test_a_cast_residual_is_refused(impl):
+    params = [impl.param(5, dtype=torch.bfloat16)]
+    optimizer = impl.make("Adam", params, master_weights=True)
+    impl.train(optimizer, params, 1)
+    state = optimizer.state[params[0]]
+    state["master_residual"] = state["master_residual"].float()
+    with refused(optimizer, RuntimeError, "master_residual holds raw bits"):
+        optimizer.step()
+
+
+def test_bad_imports_change_nothing(impl):
+    params = [impl.param(5, dtype=torch.bfloat16), impl.param(3)]
+    optimizer = impl.make("Adam", params, master_weights=True)
+    with refused(optimizer, ValueError, "parameter 1 of group 0: the weight has shape"):
+        optimizer.set_master_weights([impl.randn(5), impl.randn(4)])
+    with refused(optimizer, ValueError, "1 weights for 2 parameters"):
+        optimizer.set_master_weights([impl.randn(5)])
+    with pytest.raises(RuntimeError, match="needs master_weights=True"):
+        impl.make("Adam", params).set_master_weights(params)
