@@ -1,4 +1,4 @@
-"""Writes the files in `checkpoints/` that are missing. An existing one is a released format: never replace it."""
+"""Writes what `checkpoints/` lacks. A file that is there is a released format: never replace it."""
 
 from pathlib import Path
 

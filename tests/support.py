@@ -73,7 +73,12 @@ class Impl:
 
 FOREACH = Impl("cpu-foreach", "cpu", {"backend": "foreach"})
 ATEN = Impl("cpu-fused", "cpu", {"fused": True}, "aten")
-TRITON = Impl("cuda-triton" if CUDA else "interpreted-triton", "cuda" if CUDA else "cpu", {"backend": "triton"}, "triton")
+TRITON = Impl(
+    "cuda-triton" if CUDA else "interpreted-triton",
+    "cuda" if CUDA else "cpu",
+    {"backend": "triton"},
+    "triton",
+)
 GPU_FOREACH = Impl("cuda-foreach" if CUDA else "cpu-gpu-style", TRITON.device, {"backend": "foreach"})
 IMPLEMENTATIONS = [FOREACH, ATEN, GPU_FOREACH, *([TRITON] if HAS_TRITON else [])]
 BACKENDS = ["foreach", *(["triton"] if HAS_TRITON else [])]
@@ -84,7 +89,9 @@ def assert_close(got, want):
     assert len(got) == len(want)
     for ours, theirs in zip(got, want):
         tolerance = 1e-12 if ours.dtype in (torch.float64, torch.complex128) else 2e-6
-        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True, check_device=False)
+        torch.testing.assert_close(
+            ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True, check_device=False
+        )
 
 
 def assert_same_bits(got, want):
@@ -154,6 +161,8 @@ def run_python(*args, interpret=None, cwd=ROOT, **env):
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests"), *sys.path]), **env}
     if interpret is not None:
         env["TRITON_INTERPRET"] = str(int(interpret))
-    done = subprocess.run([sys.executable, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(
+        [sys.executable, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True, timeout=900
+    )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done.stdout

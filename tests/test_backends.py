@@ -53,8 +53,15 @@ def test_flags_that_contradict_the_backend_are_refused(kind, flags):
 def test_one_update_launch_for_each_dtype_across_groups(kind):
     from torch_ext_optim.bench.offline import recorded_launches
 
-    params = [nn.Parameter(torch.ones(size, dtype=dtype)) for dtype in (torch.float32, torch.bfloat16) for size in range(1, 300)]
-    groups = [{"params": params[::2], "weight_decay": 0.5, "maximize": True}, {"params": params[1::2], "weight_decay": 0}]
+    params = [
+        nn.Parameter(torch.ones(size, dtype=dtype))
+        for dtype in (torch.float32, torch.bfloat16)
+        for size in range(1, 300)
+    ]
+    groups = [
+        {"params": params[::2], "weight_decay": 0.5, "maximize": True},
+        {"params": params[1::2], "weight_decay": 0},
+    ]
     for param in params:
         param.grad = torch.ones(param.numel() + 1, dtype=param.dtype)[1:]
     with recorded_launches() as launches:

@@ -79,7 +79,9 @@ def test_resuming_is_bit_exact(impl, kind, options):
     for optimizer in resumed:
         assert_same_bits(everything(optimizer), everything(original))
         assert optimizer.explain() == original.explain()
-        assert hasattr(optimizer, "_step_supports_amp_scaling") == hasattr(original, "_step_supports_amp_scaling")
+        assert hasattr(optimizer, "_step_supports_amp_scaling") == hasattr(
+            original, "_step_supports_amp_scaling"
+        )
 
 
 @pytest.mark.parametrize("flags", [{"fused": True}, {"foreach": True}], ids=str)
@@ -94,7 +96,9 @@ def test_a_checkpoint_does_not_change_the_backend(impl, kind, flags):
     assert optimizer.explain()[0].path == impl.path
 
 
-@pytest.mark.parametrize("as_step", [int, float, torch.tensor, lambda n: torch.tensor([n], dtype=torch.float64)])
+@pytest.mark.parametrize(
+    "as_step", [int, float, torch.tensor, lambda n: torch.tensor([n], dtype=torch.float64)]
+)
 def test_old_checkpoints(impl, kind, as_step):
     def story(side):
         params = [side.param(9), side.param(9)]
@@ -102,7 +106,14 @@ def test_old_checkpoints(impl, kind, as_step):
         side.train(optimizer, params[:1])
         checkpoint = through_file(optimizer.state_dict())
         if not side.is_truth:
-            for key in ("maximize", "capturable", "differentiable", "decoupled_weight_decay", "foreach", "fused"):
+            for key in (
+                "maximize",
+                "capturable",
+                "differentiable",
+                "decoupled_weight_decay",
+                "foreach",
+                "fused",
+            ):
                 checkpoint["param_groups"][0].pop(key, None)
             if kind == "SGD":
                 checkpoint["state"][1] = {"momentum_buffer": None}
@@ -167,7 +178,10 @@ def _trained(impl, optimizer):
 
 @pytest.mark.parametrize(
     ("sizes", "message"),
-    [((4, 3), r"state of layer1: \w+ has shape \(3,\), but the parameter has \(8,\)"), ((4,), "has 1 parameters")],
+    [
+        ((4, 3), r"state of layer1: \w+ has shape \(3,\), but the parameter has \(8,\)"),
+        ((4,), "has 1 parameters"),
+    ],
 )
 def test_a_checkpoint_of_another_model_is_refused(impl, kind, sizes, message):
     source = _trained(impl, impl.make(kind, _named(impl, sizes), lr=0.5))

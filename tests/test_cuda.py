@@ -23,7 +23,13 @@ import torch_ext_optim
 
 pytestmark = needs_cuda
 on_gpu = pytest.mark.parametrize("impl", [TRITON, GPU_FOREACH], ids=lambda impl: impl.name)
-EVERY_OPTION = {"max_grad_norm": 1.0, "max_grad_value": 0.01, "skip_nonfinite": True, "zero_grads": True, "master_weights": True}
+EVERY_OPTION = {
+    "max_grad_norm": 1.0,
+    "max_grad_value": 0.01,
+    "skip_nonfinite": True,
+    "zero_grads": True,
+    "master_weights": True,
+}
 
 
 def capturable(kind):
@@ -50,7 +56,9 @@ def no_synchronising():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize(("flags", "path"), [({}, "triton"), ({"fused": True}, "triton"), ({"foreach": True}, "foreach")])
+@pytest.mark.parametrize(
+    ("flags", "path"), [({}, "triton"), ({"fused": True}, "triton"), ({"foreach": True}, "foreach")]
+)
 def test_auto_chooses(kind, flags, path):
     assert getattr(torch_ext_optim, kind)([TRITON.param(3)], **flags).explain()[0].path == path
 
@@ -87,9 +95,17 @@ def test_the_triton_step_allocates_nothing(kind):
 @pytest.mark.parametrize("reload_first", [False, True])
 def test_replays_equal_eager_steps(impl, kind, options, reload_first):
     lr, beta1, beta2 = torch.tensor([0.1, 0.9, 0.99], device="cuda").unbind()
-    options = {"lr": lr, **capturable(kind), **options, **({} if kind == "SGD" else {"betas": (beta1, beta2)})}
+    options = {
+        "lr": lr,
+        **capturable(kind),
+        **options,
+        **({} if kind == "SGD" else {"betas": (beta1, beta2)}),
+    }
     params = mixed_params(impl)
-    twins = [nn.Parameter(torch.empty_strided(p.shape, p.stride(), dtype=p.dtype, device="cuda").copy_(p.detach())) for p in params]
+    twins = [
+        nn.Parameter(torch.empty_strided(p.shape, p.stride(), dtype=p.dtype, device="cuda").copy_(p.detach()))
+        for p in params
+    ]
     graphed, eager = impl.make(kind, params, **options), impl.make(kind, twins, **options)
     inputs = [torch.randn_like(param) for param in params]
 
@@ -195,7 +211,9 @@ def test_steps_queued_on_busy_streams(impl, kind):
     assert_agrees(impl, story)
 
 
-SECOND_GPU = pytest.param("cuda:1", marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs"))
+SECOND_GPU = pytest.param(
+    "cuda:1", marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+)
 
 
 @pytest.mark.parametrize("other", ["cpu", SECOND_GPU])

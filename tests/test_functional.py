@@ -6,7 +6,9 @@ from support import ATEN, IMPLEMENTATIONS, assert_close, assert_same_bits, clone
 
 from torch_ext_optim import functional
 
-pytestmark = pytest.mark.parametrize("impl", [i for i in IMPLEMENTATIONS if i is not ATEN], ids=lambda i: i.name, indirect=True)
+pytestmark = pytest.mark.parametrize(
+    "impl", [i for i in IMPLEMENTATIONS if i is not ATEN], ids=lambda i: i.name, indirect=True
+)
 
 
 def new_state(kind, params):
@@ -18,12 +20,19 @@ def new_state(kind, params):
 
 def call(impl, kind, params, grads, state, **options):
     own = {"momentum": 0.9, "dampening": 0.5} if kind == "SGD" else {}
-    return getattr(functional, kind.lower())(params, grads, *state, **{"lr": 0.1, **own, **impl.flags, **options})
+    return getattr(functional, kind.lower())(
+        params, grads, *state, **{"lr": 0.1, **own, **impl.flags, **options}
+    )
 
 
 @pytest.mark.parametrize("separately", [False, True])
 def test_matches_torch(impl, kind, separately):
-    params = [impl.randn(2100), impl.randn(3, 4).t(), impl.randn(4, 6)[:, :3], impl.randn(3, dtype=torch.complex64)]
+    params = [
+        impl.randn(2100),
+        impl.randn(3, 4).t(),
+        impl.randn(4, 6)[:, :3],
+        impl.randn(3, dtype=torch.complex64),
+    ]
     twins, state = clones(params), new_state(kind, params)
     truth = impl.truth.make(kind, twins, weight_decay=0.1, **({"dampening": 0.5} if kind == "SGD" else {}))
     updates = [torch.full_like(param, torch.nan) for param in params] if separately else None
@@ -70,7 +79,10 @@ def test_a_skipped_step_writes_zero_updates(impl, kind):
         (lambda grads, state: grads.pop(), "1 grads tensors for 2 parameters"),
         (lambda grads, state: grads.__setitem__(1, None), "grads must hold tensors"),
         (lambda grads, state: grads.__setitem__(1, grads[1][:2]), r"params\[1\]: the gradient has shape"),
-        (lambda grads, state: state[1].__setitem__(1, state[0][1]), "exp_avg_sq is the same memory as exp_avg"),
+        (
+            lambda grads, state: state[1].__setitem__(1, state[0][1]),
+            "exp_avg_sq is the same memory as exp_avg",
+        ),
         (lambda grads, state: state[2].__setitem__(1, 0), r"steps\[1\] must be a float32 tensor"),
     ],
 )

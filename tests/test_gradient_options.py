@@ -18,11 +18,22 @@ from torch import nn
 import torch_ext_optim
 
 
-def make(side, kind, params, max_grad_norm=None, max_grad_value=None, skip_nonfinite=False, zero_grads=False, **rest):
+def make(
+    side,
+    kind,
+    params,
+    max_grad_norm=None,
+    max_grad_value=None,
+    skip_nonfinite=False,
+    zero_grads=False,
+    **rest,
+):
     """Ours with the options built in, or torch's with a step that makes the separate calls."""
     options = {"max_grad_norm": max_grad_norm, "max_grad_value": max_grad_value}
     if not side.is_truth:
-        return side.make(kind, params, skip_nonfinite=skip_nonfinite, zero_grads=zero_grads, **options, **rest)
+        return side.make(
+            kind, params, skip_nonfinite=skip_nonfinite, zero_grads=zero_grads, **options, **rest
+        )
     optimizer = side.make(kind, params, **{**rest, "fused": None})
     plain_step = optimizer.step
 
@@ -51,7 +62,13 @@ COMBINATIONS = [
 def test_every_combination(impl, kind, options):
     def story(side):
         params = [side.param(2100), side.param(3, 5), nn.Parameter(side.randn(4, 6)[:, :3]), side.param(2)]
-        optimizer = make(side, kind, [{"params": params[:1]}, {"params": params[1:], "maximize": True}], weight_decay=0.1, **options)
+        optimizer = make(
+            side,
+            kind,
+            [{"params": params[:1]}, {"params": params[1:], "maximize": True}],
+            weight_decay=0.1,
+            **options,
+        )
         for size in (1, 0.01, torch.inf if options["skip_nonfinite"] else 3, 1):
             side.give_grads(params[:3])
             params[0].grad *= size
@@ -82,7 +99,9 @@ def test_the_norm_spans_dtypes_and_leaves_gradients_alone(impl, kind):
     assert norms[0] > 0
 
 
-@pytest.mark.parametrize(("dtype", "value"), [(torch.float16, 6e4), (torch.float32, 1e30), (torch.bfloat16, 2.0**100)])
+@pytest.mark.parametrize(
+    ("dtype", "value"), [(torch.float16, 6e4), (torch.float32, 1e30), (torch.bfloat16, 2.0**100)]
+)
 def test_huge_finite_gradients_are_clipped_and_not_skipped(impl, dtype, value):
     param = impl.full(10_000, 0.0, dtype)
     param.grad = torch.full_like(param, value)
@@ -185,7 +204,9 @@ def scaled_step(scaler, optimizer, param, grad, unscale_first=False):
 def test_grad_scaler(impl, kind, fused, unscale_first, options):
     def story(side):
         param, scaler, seen = side.param(2100), torch.amp.GradScaler(side.device), []
-        optimizer = make(side, kind, [param], fused=fused, **options, **({"dampening": 0.5} if kind == "SGD" else {}))
+        optimizer = make(
+            side, kind, [param], fused=fused, **options, **({"dampening": 0.5} if kind == "SGD" else {})
+        )
         for size in (torch.inf, 1, torch.nan, 1):
             optimizer.zero_grad()
             scaled_step(scaler, optimizer, param, side.randn(2100) * size, unscale_first)
@@ -197,7 +218,10 @@ def test_grad_scaler(impl, kind, fused, unscale_first, options):
 
 
 def test_fused_scaling_takes_fp16_gradients_with_master_weights(impl):
-    param, scaler = impl.full(5, 1.0, torch.float16), torch.amp.GradScaler(impl.device, init_scale=3.0 * 2**24)
+    param, scaler = (
+        impl.full(5, 1.0, torch.float16),
+        torch.amp.GradScaler(impl.device, init_scale=3.0 * 2**24),
+    )
     optimizer = impl.make("SGD", [param], lr=2.0**10, fused=True, master_weights=True)
     param.grad = torch.full_like(param, 3.0 * 2**4)
     scaler.scale(torch.ones((), device=impl.device))
@@ -235,7 +259,11 @@ def test_a_scaled_step_without_gradients(impl, kind):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        *(({name: bad}, name) for name in ("max_grad_norm", "max_grad_value") for bad in (0, -1, torch.nan, True, "1")),
+        *(
+            ({name: bad}, name)
+            for name in ("max_grad_norm", "max_grad_value")
+            for bad in (0, -1, torch.nan, True, "1")
+        ),
         ({"skip_nonfinite": "no"}, "skip_nonfinite"),
         ({"backend": "cuda"}, "backend must be one of"),
         ({"differentiable": True, "zero_grads": True}, "differentiable=True cannot go with zero_grads"),

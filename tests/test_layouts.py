@@ -118,7 +118,9 @@ class Wrapped(torch.Tensor):
     """A wrapper subclass, like a quantised weight: it has no memory of its own."""
 
     def __new__(cls, inner):
-        wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
+        wrapper = torch.Tensor._make_wrapper_subclass(
+            cls, inner.shape, dtype=inner.dtype, device=inner.device
+        )
         wrapper.inner = inner
         return wrapper
 
@@ -155,7 +157,9 @@ def test_an_expanded_parameter_is_refused(impl, kind):
 HUGE = 2**31 + 4099
 
 
-@pytest.mark.parametrize("side", [FOREACH, pytest.param(TRITON, marks=needs_triton)], ids=lambda side: side.name)
+@pytest.mark.parametrize(
+    "side", [FOREACH, pytest.param(TRITON, marks=needs_triton)], ids=lambda side: side.name
+)
 def test_more_than_2_to_the_31_elements(side, monkeypatch):
     if side.name == "interpreted-triton":
         return _interpret_the_last_blocks(monkeypatch)
@@ -176,7 +180,7 @@ def _interpret_the_last_blocks(monkeypatch):
     from torch_ext_optim._backends import interpreter
     from torch_ext_optim._backends import triton as backend
 
-    block = backend.SETTINGS["update"]["2"]["block"]
+    block = backend.SETTINGS["sgd"]["2"]["block"]
     skipped = 2**31 // block
     bind = interpreter.InterpreterLink.bind
 

@@ -27,7 +27,10 @@ def test_the_master_follows_torch_in_fp32(impl, kind, dtype):
     twins = clones(params, torch.float32)
     # 16-bit gradients can cancel the L2 term. A power of two keeps that exact, fused multiply-add or not.
     options = {"lr": 1e-3, "weight_decay": 0.125}
-    ours, truth = impl.make(kind, params, master_weights=True, **options), impl.truth.make(kind, twins, **options)
+    ours, truth = (
+        impl.make(kind, params, master_weights=True, **options),
+        impl.truth.make(kind, twins, **options),
+    )
     train_side_by_side(impl, ours, truth, params, twins)
     assert_close(ours.get_master_weights(), twins)
     for param, twin, master in zip(params, twins, ours.get_master_weights()):
@@ -47,7 +50,14 @@ def test_the_master_is_exactly_our_fp32_weight(impl, kind, dtype):
 @dtypes
 def test_small_updates_add_up(impl, kind, dtype):
     param = impl.full(5, 1.0, dtype)
-    optimizer = impl.make(kind, [param], lr=1e-4, weight_decay=0, master_weights=True, **({"momentum": 0} if kind == "SGD" else {}))
+    optimizer = impl.make(
+        kind,
+        [param],
+        lr=1e-4,
+        weight_decay=0,
+        master_weights=True,
+        **({"momentum": 0} if kind == "SGD" else {}),
+    )
     param.grad = torch.full_like(param, 1.0 if kind == "SGD" else 1e-3)
     for _ in range(40):
         optimizer.step()
@@ -76,7 +86,9 @@ def test_every_kind_of_fp32_value_survives_import_a_step_and_export(impl, dtype)
     high = torch.tensor([0x0080, 0x3F80, 0x3F81, 0x3FFF, 0x4700, 0x477E]) << 16
     low = torch.tensor([0, 1, 0x7FC0, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
     positive = (high[:, None] + low).flatten().int().view(torch.float32)
-    weights = torch.cat([positive, -positive, torch.tensor([0.0, torch.inf, -torch.inf, torch.nan])]).to(impl.device)
+    weights = torch.cat([positive, -positive, torch.tensor([0.0, torch.inf, -torch.inf, torch.nan])]).to(
+        impl.device
+    )
     param = nn.Parameter(torch.ones_like(weights, dtype=dtype))
     optimizer = impl.make("SGD", [param], master_weights=True)
     optimizer.set_master_weights([weights])

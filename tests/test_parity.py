@@ -24,7 +24,10 @@ ADAM_OPTIONS = [
     {"weight_decay": 0.1, "maximize": True},
     {"amsgrad": True, "betas": (0.3, 0.5), "eps": 0.1},
     {"betas": (0.0, 0.0), "weight_decay": 0.0},
-    {"lr": torch.tensor(0.05, dtype=torch.float64), "betas": tuple(torch.tensor([0.75, 0.875], dtype=torch.float64))},
+    {
+        "lr": torch.tensor(0.05, dtype=torch.float64),
+        "betas": tuple(torch.tensor([0.75, 0.875], dtype=torch.float64)),
+    },
 ]
 VARIANTS = [
     *(("SGD", options) for options in SGD_OPTIONS),
@@ -76,7 +79,10 @@ def test_16_bit_is_fp32_arithmetic_rounded_once(impl, name, options, dtype):
         ours.step()
         truth.step()
         for param, twin in zip(params, wide):
-            pairs = [(param, twin), *((ours.state[param][k], v) for k, v in truth.state[twin].items() if k != "step")]
+            pairs = [
+                (param, twin),
+                *((ours.state[param][k], v) for k, v in truth.state[twin].items() if k != "step"),
+            ]
             for narrow, exact in pairs:
                 assert narrow.dtype == dtype
                 best_error = (exact.to(dtype).float() - exact).abs()
@@ -131,7 +137,11 @@ def test_groups_and_gradients_that_come_and_go(impl, kind):
     def story(side):
         params = [side.param(9) for _ in range(5)]
         own = {"dampening": 0.5} if kind == "SGD" else {"amsgrad": True}
-        groups = [{"params": params[:2], "lr": 0.01, "maximize": True}, {"params": []}, {"params": params[2:4], **own}]
+        groups = [
+            {"params": params[:2], "lr": 0.01, "maximize": True},
+            {"params": []},
+            {"params": params[2:4], **own},
+        ]
         optimizer = side.make(kind, groups, weight_decay=0.1)
         for number, live in enumerate([[0, 2], [0, 1, 2, 3], [1], [], [3, 4], [0, 1, 2, 3, 4]]):
             if number == 4:
@@ -201,7 +211,9 @@ def test_sparse_gradients(impl, options):
         optimizer = side.make("SGD", [table, dense], **options)
         for rows, sparse in [([1, 1, 3], True), ([2], True), ([], True), ([3, 8], True)]:
             optimizer.zero_grad()
-            looked_up = nn.functional.embedding(torch.tensor(rows, dtype=torch.long, device=side.device), table, sparse=sparse)
+            looked_up = nn.functional.embedding(
+                torch.tensor(rows, dtype=torch.long, device=side.device), table, sparse=sparse
+            )
             (looked_up * dense).sum().backward()
             optimizer.step()
         return [table, dense]
@@ -219,7 +231,9 @@ def test_adam_refuses_sparse_gradients(impl):
     assert not optimizer.state
 
 
-@pytest.mark.parametrize(("key", "value", "error"), [("lr", "0.1", TypeError), ("betas", (0.9, 1.0), ValueError)])
+@pytest.mark.parametrize(
+    ("key", "value", "error"), [("lr", "0.1", TypeError), ("betas", (0.9, 1.0), ValueError)]
+)
 def test_a_bad_hyperparameter_in_a_later_group_changes_nothing(impl, key, value, error):
     params = [impl.param(3), impl.param(3)]
     optimizer = impl.make("Adam", [{"params": [param]} for param in params])
@@ -304,7 +318,9 @@ def test_signature_and_identity(kind):
     ours, theirs = getattr(torch_ext_optim, kind), getattr(torch.optim, kind)
     assert issubclass(ours, theirs)
     assert ours.__name__ == theirs.__name__
-    our_arguments, their_arguments = (list(inspect.signature(cls).parameters.values()) for cls in (ours, theirs))
+    our_arguments, their_arguments = (
+        list(inspect.signature(cls).parameters.values()) for cls in (ours, theirs)
+    )
     shared = len(their_arguments)
     assert [(a.name, a.default, a.kind) for a in our_arguments[:shared]] == [
         (a.name, a.default, a.kind) for a in their_arguments

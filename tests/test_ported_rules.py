@@ -27,7 +27,9 @@ def test_eps_hat(impl, name, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_lr_in_momentum(impl, momentum, nesterov, dtype):
     param = impl.param(50, dtype=dtype)
-    optimizer = impl.make("SGD", [param], momentum=momentum, nesterov=nesterov, weight_decay=0.1, lr_in_momentum=True)
+    optimizer = impl.make(
+        "SGD", [param], momentum=momentum, nesterov=nesterov, weight_decay=0.1, lr_in_momentum=True
+    )
     weight, velocity = param.detach().double().clone(), 0
     for lr in RATES:
         optimizer.param_groups[0]["lr"] = lr

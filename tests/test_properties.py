@@ -5,19 +5,32 @@ import copy
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from support import KINDS, assert_agrees, assert_close, everything, for_torch, params_of, through_file
 from torch import nn
 
 # fp64, so that no rounding can excuse a difference.
 DTYPE = torch.float64
-shapes = st.lists(st.integers(0, 6), max_size=4) | st.lists(st.sampled_from([511, 1024, 1025]), min_size=1, max_size=1)
+shapes = st.lists(st.integers(0, 6), max_size=4) | st.lists(
+    st.sampled_from([511, 1024, 1025]), min_size=1, max_size=1
+)
 
 
 @st.composite
 def layouts(draw, shape):
     """An order for the dimensions, a gap between elements, and an offset into the storage."""
-    return draw(st.permutations(range(len(shape)))), draw(st.sampled_from([1, 1, 1, 2])), draw(st.integers(0, 3))
+    return (
+        draw(st.permutations(range(len(shape)))),
+        draw(st.sampled_from([1, 1, 1, 2])),
+        draw(st.integers(0, 3)),
+    )
 
 
 def laid_out(values, layout):
@@ -52,7 +65,9 @@ def test_shapes_layouts_and_options(impl, kind, data):
     groups = [data.draw(hyperparameters(kind)) for _ in range(2)]
 
     def story(side):
-        params = [nn.Parameter(laid_out(side.randn(*shape, dtype=DTYPE), layout)) for shape, layout, _ in tensors]
+        params = [
+            nn.Parameter(laid_out(side.randn(*shape, dtype=DTYPE), layout)) for shape, layout, _ in tensors
+        ]
         optimizer = side.make(kind, [{"params": params[i::2], **options} for i, options in enumerate(groups)])
         for _ in range(2):
             for param, (shape, _, grad_layout) in zip(params, tensors):
@@ -185,4 +200,6 @@ class UserActions(RuleBasedStateMachine):
 
 
 def test_user_actions(impl):
-    run_state_machine_as_test(lambda: UserActions(impl), settings=settings(max_examples=40, stateful_step_count=25))
+    run_state_machine_as_test(
+        lambda: UserActions(impl), settings=settings(max_examples=40, stateful_step_count=25)
+    )

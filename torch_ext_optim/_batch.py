@@ -8,11 +8,9 @@ from torch import Tensor
 
 from ._entry import Entry
 from ._inputs import COUNT_KEY, StepInputs
-from ._layout import is_addressable
+from ._layout import addresses, is_addressable
 from ._unwrap import needs_unwrapping, unwrap, unwrap_grad
 from ._watch import Watch, signature
-
-_data_ptr = Tensor.data_ptr
 
 
 class Operands(NamedTuple):
@@ -46,12 +44,14 @@ class Batch:
         self.pick = picker([entry.index for entry in entries])
         self.wrapped = any(needs_unwrapping(entry.source, entry.grad) for entry in entries)
         self.addressable = first.addressable
-        self._slot_getters = [itemgetter(key) for key in first.keys]
+        self._keys = first.keys
 
-        columns = [[entry.param for entry in entries]]
-        columns += [[entry.slots[key] for entry in entries] for key in first.keys]
-        self._watches = [Watch(list(map(signature, column))) for column in columns]
-        self._addresses = [list(map(_data_ptr, column)) for column in columns] if first.addressable else None
+        def watch(column: list[Tensor]) -> Watch:
+            return Watch(list(map(signature, column)), addresses(column) if self.addressable else None)
+
+        self._param_watch = watch([entry.param for entry in entries])
+        self._slot_watches = [watch([entry.slots[key] for entry in entries]) for key in first.keys]
+        # Gradients may move freely: a runner that needs their addresses reads them on every step.
         self._grad_watch = Watch(
             [signature(e.param, e.grad_dtype) if e.grad is None else signature(e.grad) for e in entries],
             optional=True,
@@ -63,25 +63,30 @@ class Batch:
         # While these four bytes are held, no other tensor can take a count's address. So the
         # address alone identifies a count, and writing to it is always safe.
         self._count_memory = [count.untyped_storage() for count in counts if is_addressable(count)]
-        self._count_addresses = list(map(_data_ptr, counts)) if self._count_memory else None
+        self._count_addresses = addresses(counts) if self._count_memory else None
 
     def gather(self, inputs: StepInputs) -> Operands | None:
         """This step's tensors, or None if the plan no longer fits them."""
         params, grads, states = self.pick(inputs.params), self.pick(inputs.grads), self.pick(inputs.states)
         try:
-            slots = [list(map(getter, states)) for getter in self._slot_getters]
-            counts = list(map(itemgetter(COUNT_KEY), states)) if self._saves_counts else self._private_counts
-            if self._count_addresses and list(map(_data_ptr, counts)) != self._count_addresses:
-                return None
             if self.wrapped:
-                grads = [None if grad is None else unwrap_grad(param, grad) for param, grad in zip(params, grads)]
+                grads = [
+                    None if grad is None else unwrap_grad(param, grad) for param, grad in zip(params, grads)
+                ]
                 params = list(map(unwrap, params))
-                slots = [list(map(unwrap, column)) for column in slots]
+            if not self._param_watch.holds(params):
+                return None
+            counts = [state[COUNT_KEY] for state in states] if self._saves_counts else self._private_counts
+            if self._count_addresses and addresses(counts) != self._count_addresses:
+                return None
+            # A column at a time, so that its tensors are still in the cache for each check.
+            slots = []
+            for key, watch in zip(self._keys, self._slot_watches):
+                slots.append([unwrap(s[key]) for s in states] if self.wrapped else [s[key] for s in states])
+                if not watch.holds(slots[-1]):
+                    return None
         except (KeyError, TypeError, AttributeError):  # State is gone, or is not a tensor.
             return None
-        columns = [params, *slots]
-        if not all(map(Watch.holds, self._watches, columns)) or not self._grad_watch.holds(grads):
-            return None
-        if self._addresses and [list(map(_data_ptr, column)) for column in columns] != self._addresses:
+        if not self._grad_watch.holds(grads):
             return None
         return Operands(params, grads, slots, counts, self._grad_watch.complete)

@@ -18,10 +18,10 @@ _LIVE_FLAGS = ("foreach", "fused", "capturable", "differentiable")
 _OLD_DEFAULTS = dict.fromkeys(("amsgrad", "maximize", "nesterov", "decoupled_weight_decay"), False)
 
 # The state keys of `torch.optim`'s classes. Any other key is the user's own, and is carried along.
-_TORCH_KEYS = frozenset(
-    "acc_delta ax col_var eta exp_avg exp_avg_sq exp_inf grad_avg max_exp_avg_sq momentum_buffer mu "
-    "mu_product prev row_var square_avg step_size sum variance".split()
-)
+_TORCH_KEYS = {
+    "acc_delta", "ax", "col_var", "eta", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq",
+    "momentum_buffer", "mu", "mu_product", "prev", "row_var", "square_avg", "step_size", "sum", "variance",
+}  # fmt: skip
 
 
 class Accepted(NamedTuple):
@@ -51,11 +51,15 @@ def accept(
     for index, (_, saved_id, _) in enumerate(owners):
         foreign = sorted(_TORCH_KEYS.intersection(states.get(saved_id, ())).difference(own_keys))
         if foreign:
-            raise ValueError(f"Cannot load the state of {describe(index)}: {foreign} belong to another optimizer")
+            raise ValueError(
+                f"Cannot load the state of {describe(index)}: {foreign} belong to another optimizer"
+            )
     known_ids = {saved_id for _, saved_id, _ in owners}
     strays = [key for key, state in states.items() if isinstance(key, int) and key not in known_ids and state]
     if strays:
-        raise ValueError(f"Cannot load state for parameter {strays[0]}: no param group of the checkpoint lists it")
+        raise ValueError(
+            f"Cannot load state for parameter {strays[0]}: no param group of the checkpoint lists it"
+        )
 
     rules = [_read_saved_group(number, saved, read_rule) for number, saved in enumerate(saved_groups)]
     slots = []
@@ -87,20 +91,29 @@ def _check_counts(saved_groups: list[dict[str, Any]], groups: list[dict[str, Any
     for number, (saved, live) in enumerate(zip(saved_groups, groups)):
         if len(saved["params"]) != len(live["params"]):
             raise ValueError(
-                "loaded state dict contains a parameter group that doesn't match the size of optimizer's group: "
-                f"group {number} has {len(saved['params'])} parameters, where the optimizer has {len(live['params'])}"
+                "loaded state dict contains a parameter group that doesn't match the size of "
+                f"optimizer's group: group {number} has {len(saved['params'])} parameters, "
+                f"where the optimizer has {len(live['params'])}"
             )
 
 
-def _read_saved_group(number: int, saved: Mapping[str, Any], read_rule: Callable[[Mapping[str, Any]], Rule]) -> Rule:
+def _read_saved_group(
+    number: int, saved: Mapping[str, Any], read_rule: Callable[[Mapping[str, Any]], Rule]
+) -> Rule:
     try:
         return read_rule({**_OLD_DEFAULTS, **saved})
     except KeyError as missing:
-        raise ValueError(f"Cannot load param group {number}: it lacks {missing}, so it is another optimizer's") from None
+        raise ValueError(
+            f"Cannot load param group {number}: it lacks {missing}, so it is another optimizer's"
+        ) from None
 
 
 def _convert(
-    state: Mapping[str, Any], param: Tensor, rule: Rule, own_keys: tuple[str, ...], master: MasterFormat | None
+    state: Mapping[str, Any],
+    param: Tensor,
+    rule: Rule,
+    own_keys: tuple[str, ...],
+    master: MasterFormat | None,
 ) -> State:
     check_saved(state, param, rule, master)
     if rule.counting == "saved" and COUNT_KEY in state and rule.slots[-1] not in state:
@@ -122,6 +135,11 @@ def _laid_out_like(param: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
     if value.layout is not torch.strided:
         value = value.to_dense()
     # State in another order than its parameter would keep that parameter off the fast path.
-    if is_addressable(param) and value.shape == param.shape and is_dense(param) and not same_order(param, value):
+    if (
+        is_addressable(param)
+        and value.shape == param.shape
+        and is_dense(param)
+        and not same_order(param, value)
+    ):
         return torch.empty_like(param, dtype=dtype).copy_(value)
     return value.to(param.device, dtype)

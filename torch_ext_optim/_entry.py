@@ -65,7 +65,9 @@ class Entry:
                 return f"{name} is laid out unlike the parameter"
         if not is_dense(self.param):
             return "the parameter has gaps in memory"
-        dtypes = {self.slots[key].dtype if key in self.slots else self.param.dtype for key in self.setup.rule.slots}
+        dtypes = {
+            self.slots[key].dtype if key in self.slots else self.param.dtype for key in self.setup.rule.slots
+        }
         if len(dtypes) > 1 and not self.master:
             return "its state tensors differ in dtype"
         return None
@@ -90,17 +92,25 @@ class Entry:
             if self.count is not state.get(COUNT_KEY):
                 self.additions = {COUNT_KEY: self.count, **self.additions}
         elif rule.counting == "private":
-            existing = state.get(rule.slots[0])
-            self.count = private_count(self.additions.get(rule.slots[0], existing), existing is None, device)
+            key = rule.slots[0]
+            self.count = private_count({**state, **self.additions}[key], state.get(key) is None, device)
 
 
 def slot_keys(setup: GroupSetup, master: MasterFormat | None) -> tuple[str, ...]:
     """The state keys whose tensors are shaped like the parameter."""
-    return setup.rule.slots + ((master.key,) if master else ()) + ((UPDATE_KEY,) if setup.writes_updates else ())
+    return (
+        setup.rule.slots + ((master.key,) if master else ()) + ((UPDATE_KEY,) if setup.writes_updates else ())
+    )
 
 
 def inspect_param(
-    index: int, group: int, setup: GroupSetup, param: Tensor, grad: Tensor | None, state: State, options: Options
+    index: int,
+    group: int,
+    setup: GroupSetup,
+    param: Tensor,
+    grad: Tensor | None,
+    state: State,
+    options: Options,
 ) -> Entry:
     """Raises `Misfit` if the tensors cannot be stepped together."""
     if param.dtype not in DTYPES or param.layout is not torch.strided:
@@ -133,7 +143,9 @@ def _check_memory(entry: Entry) -> None:
     owners: dict[int, str] = {}
     for name, tensor in entry.named_tensors().items():
         if tensor.shape != entry.param.shape:
-            raise Misfit(f"the shard of {name} has shape {tuple(tensor.shape)}, not {tuple(entry.param.shape)}")
+            raise Misfit(
+                f"the shard of {name} has shape {tuple(tensor.shape)}, not {tuple(entry.param.shape)}"
+            )
         if not is_addressable(tensor) or not tensor.numel():
             continue
         if storage_was_freed(tensor):

@@ -47,9 +47,13 @@ class GradientMonitor:
         """A copy of the norm: fp64 for an fp64 model, and otherwise fp32."""
         if self.norm is None:
             return None
-        return self.norm.to(arithmetic_dtype(params[0].dtype.to_real()) if params else torch.float32, copy=True)
+        return self.norm.to(
+            arithmetic_dtype(params[0].dtype.to_real()) if params else torch.float32, copy=True
+        )
 
-    def controls(self, plan: Plan, gathered: list[Operands], scaling: Scaling, grad_write: GradWrite) -> Controls:
+    def controls(
+        self, plan: Plan, gathered: list[Operands], scaling: Scaling, grad_write: GradWrite
+    ) -> Controls:
         device = self.skipped.device
         unscale = clip = skip = None
         if scaling.scale is not None:
@@ -107,7 +111,9 @@ class GradWriteCheck:
                 pairs = zip(job.batch.pick(inputs.params), job.batch.pick(inputs.grads))
                 if not all(grad is None or unwraps_to_view(param, grad) for param, grad in pairs):
                     return False
-        addresses = [0 if grad is None else grad.data_ptr() for operands in gathered for grad in operands.grads]
+        addresses = [
+            0 if grad is None else grad.data_ptr() for operands in gathered for grad in operands.grads
+        ]
         if addresses != self._addresses:
             grads = [grad for operands in gathered for grad in operands.grads if grad is not None]
             self._addresses, self._disjoint = addresses, not overlapping_runs(grads)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -16,6 +17,10 @@ def is_addressable(tensor: Tensor) -> bool:
         and tensor.layout is torch.strided
         and tensor.device.type not in ("meta", "xla", "lazy")
     )
+
+
+def addresses(tensors: Sequence[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -48,17 +53,21 @@ def extent(tensor: Tensor) -> int:
     """The bytes from the start of the first element to the end of the last."""
     if tensor.is_contiguous():
         return tensor.nbytes
-    return (1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
+    return (
+        1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    ) * tensor.itemsize
 
 
 def storage_was_freed(tensor: Tensor) -> bool:
     needed = extent(tensor)
-    return needed > 0 and tensor.untyped_storage().nbytes() < needed + tensor.storage_offset() * tensor.itemsize
+    return (
+        needed > 0 and tensor.untyped_storage().nbytes() < needed + tensor.storage_offset() * tensor.itemsize
+    )
 
 
 def overlapping_runs(tensors: Sequence[Tensor]) -> list[list[int]]:
     """The positions of the tensors whose address ranges run into one another, a list for each run."""
-    starts = list(map(Tensor.data_ptr, tensors))
+    starts = addresses(tensors)
     runs: list[list[int]] = []
     run: list[int] = []
     end = 0
@@ -81,7 +90,7 @@ def assign_waves(written: Sequence[Sequence[Tensor]]) -> list[int]:
     predecessors: dict[int, list[int]] = defaultdict(list)
     for run in overlapping_runs([tensor for tensors in written for tensor in tensors]):
         items = sorted({owners[position] for position in run})
-        for earlier, later in zip(items, items[1:]):
+        for earlier, later in pairwise(items):
             predecessors[later].append(earlier)
     waves = [0] * len(written)
     for item in sorted(predecessors):

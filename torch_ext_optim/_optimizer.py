@@ -41,7 +41,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             try:
                 triton_backend()
             except ImportError as error:
-                raise RuntimeError(f'backend="triton" needs Triton, which cannot be imported: {error}') from error
+                raise RuntimeError(
+                    f'backend="triton" needs Triton, which cannot be imported: {error}'
+                ) from error
         self._stepper = Stepper(options)
         self.shard_group = shard_group
         self._declare_amp_support(fused=False)
@@ -62,7 +64,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         for field in fields(options):
             # ZeroRedundancyOptimizer copies the constructor's arguments into every group.
             if field.name in group and group[field.name] != getattr(options, field.name):
-                raise ValueError(f"{field.name} applies to the whole optimizer, so a param group cannot set it")
+                raise ValueError(
+                    f"{field.name} applies to the whole optimizer, so a param group cannot set it"
+                )
         if group["differentiable"]:
             conflicts = options.in_use() + (['backend="triton"'] if options.backend == "triton" else [])
             if conflicts:
@@ -80,7 +84,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps this optimizer has skipped for non-finite gradients. Reading it waits for the device."""
+        """How many steps were skipped for non-finite gradients. Reading it waits for the device."""
         return int(self._stepper.monitor.skipped)
 
     @property
@@ -112,7 +116,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return _weights.export_weights(self._params(), self.state, self._stepper.options.master_weights)
 
     def set_master_weights(self, weights: Iterable[Tensor]) -> None:
-        """Set every parameter, and its master, from full-precision weights in the order of the param groups."""
+        """Set every parameter and its master from full-precision weights, in the same order."""
         master_weights = self._stepper.options.master_weights
         _weights.import_weights(self._params(), list(weights), self.state, master_weights, self._describe)
 
@@ -129,7 +133,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         if cuda.is_capturing():
             self._check_capturable()
         found_inf = getattr(self, "found_inf", None)  # The integer 0 when there are no gradients.
-        scaling = Scaling(getattr(self, "grad_scale", None), found_inf if isinstance(found_inf, Tensor) else None)
+        scaling = Scaling(
+            getattr(self, "grad_scale", None), found_inf if isinstance(found_inf, Tensor) else None
+        )
         with torch.set_grad_enabled(False):
             self._stepper.step(self._step_inputs(), scaling)
         return loss
@@ -163,12 +169,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             fused = group["fused"]
             sync_free = bool(fused or options.skip_nonfinite or options.zero_grads)
             capturable = bool(group.get("capturable"))
-            setups.append(GroupSetup(rule, len(group["params"]), group["foreach"], fused, capturable, sync_free))
+            setups.append(
+                GroupSetup(rule, len(group["params"]), group["foreach"], fused, capturable, sync_free)
+            )
             hypers.append(hyper)
         params, state = self._params(), self.state
         # Hashing a tensor is a Python call, so look-ups are avoided while the state is in parameter order.
         in_order = len(state) == len(params) and all(map(is_, state, params))
-        states = list(state.values() if in_order else map(state.get, params)) if state else [None] * len(params)
+        no_states: list[State | None] = [None] * len(params)
+        states = list(state.values() if in_order else map(state.get, params)) if state else no_states
 
         def adopt(index: int, additions: State) -> State:
             own = state.setdefault(params[index], {})
@@ -213,7 +222,10 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self.state[param].update(converted)
 
         # Last before the load and first after it, so that the user's hooks see whole checkpoints.
-        with self.register_load_state_dict_pre_hook(check), self.register_load_state_dict_post_hook(install, True):
+        with (
+            self.register_load_state_dict_pre_hook(check),
+            self.register_load_state_dict_post_hook(install, True),
+        ):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -78,7 +78,9 @@ def explain_routes(inputs: StepInputs, options: Options, router: Router) -> list
     routes = []
     for index, group in enumerate(_group_numbers(inputs)):
         with _naming_misfits(inputs, index):
-            routes.append(Route(inputs.describe(index), *router.route(_inspect(inputs, index, group, options))))
+            routes.append(
+                Route(inputs.describe(index), *router.route(_inspect(inputs, index, group, options)))
+            )
     return routes
 
 
@@ -102,7 +104,9 @@ def _completed_entries(inputs: StepInputs, options: Options, router: Router) -> 
     return entries
 
 
-def _dormant_entry(inputs: StepInputs, index: int, group: int, options: Options, router: Router) -> Entry | None:
+def _dormant_entry(
+    inputs: StepInputs, index: int, group: int, options: Options, router: Router
+) -> Entry | None:
     """A parameter without a gradient joins only if its state is usable just as it is."""
     param, state = inputs.params[index], inputs.states[index] or {}
     keys = slot_keys(inputs.setups[group], master_format(param, options.master_weights))
@@ -140,7 +144,12 @@ def _batch_key(entry: Entry) -> Hashable:
     if entry.path == "triton":
         return common
     # Tensor ops take one group's hyperparameters at a time, and a subclass may not mix with others.
-    return common, entry.group, needs_unwrapping(entry.source, entry.grad), entry.addressable or str(entry.index)
+    return (
+        common,
+        entry.group,
+        needs_unwrapping(entry.source, entry.grad),
+        entry.addressable or str(entry.index),
+    )
 
 
 def _make_runner(entries: list[Entry], options: Options) -> Runner:

@@ -51,7 +51,10 @@ class Router:
             obstacle = self._triton_obstacle(device) or entry.irregularity()
             if obstacle:
                 return "foreach", obstacle
-            return "triton", 'backend="triton" was asked for' if backend == "triton" else "it is on a CUDA device"
+            return (
+                "triton",
+                'backend="triton" was asked for' if backend == "triton" else "it is on a CUDA device",
+            )
         if setup.fused and device.type == "cpu":
             unsupported = self._options.lr_in_momentum or setup.writes_updates
             obstacle = "ATen has no single-pass op for this rule" if unsupported else entry.irregularity()
@@ -65,7 +68,9 @@ class Router:
         self._obstacles[device] = why
         if not self._warned:
             self._warned = True
-            warnings.warn(f"torch_ext_optim is using its slower foreach backend on {device}: {why}", stacklevel=2)
+            warnings.warn(
+                f"torch_ext_optim is using its slower foreach backend on {device}: {why}", stacklevel=2
+            )
 
     def _triton_obstacle(self, device: torch.device) -> str | None:
         if device not in self._obstacles:

@@ -55,7 +55,9 @@ def check_saved(state: Mapping[str, Any], param: Any, rule: Rule, master: Master
         if dtype != master.saved_dtype:
             raise Misfit(f"{master.key} holds raw bits, which the cast to {dtype} has destroyed")
     count = state.get(COUNT_KEY) if rule.counting == "saved" else None
-    if count is not None and not (count.numel() == 1 if isinstance(count, Tensor) else isinstance(count, Real)):
+    if count is not None and not (
+        count.numel() == 1 if isinstance(count, Tensor) else isinstance(count, Real)
+    ):
         raise Misfit(f"{COUNT_KEY} must be one number, not {count!r}")
 
 

@@ -12,6 +12,7 @@ from ._inputs import Controls, GradWrite, StepInputs
 from ._options import Options
 from ._plan import Plan, build_plan, explain_routes
 from ._routing import Route, Router
+from ._unwrap import local
 
 
 class Stepper:
@@ -34,7 +35,9 @@ class Stepper:
         if capturing:
             self._prepare_capture(plan, gathered)
 
-        wanted: GradWrite = "zero" if self.options.zero_grads else "keep" if scaling.scale is None else "unscale"
+        wanted: GradWrite = (
+            "zero" if self.options.zero_grads else "keep" if scaling.scale is None else "unscale"
+        )
         in_pass = wanted == "keep" or self._write_check.allows(plan, gathered, inputs)
         grad_write: GradWrite = wanted if in_pass else "keep"
         for job, operands in zip(plan.jobs, gathered):
@@ -55,7 +58,9 @@ class Stepper:
         with torch.inference_mode(False), torch.no_grad():
             plan, growing = build_plan(inputs, self.options, self._router)
         if capturing and growing:
-            raise cuda.capture_refusal(f"every replay would reset the state of {inputs.describe(growing[0].index)}")
+            raise cuda.capture_refusal(
+                f"every replay would reset the state of {inputs.describe(growing[0].index)}"
+            )
         for entry in growing:
             inputs.states[entry.index] = inputs.adopt(entry.index, entry.additions)
         gathered = plan.gather(inputs)
@@ -86,7 +91,7 @@ class Stepper:
         if controls.grad_write != "keep":
             grads = [grad for grad in inputs.grads if grad is not None]
             if not in_pass:
-                write_grads(grads, controls, mixed=True)
+                write_grads(list(map(local, grads)), controls, mixed=True)
             increment_version(grads)
         for job, operands in zip(plan.jobs, gathered):
             if inputs.setups[0].writes_updates:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._layout import is_addressable
+from ._layout import addresses, is_addressable
 
 
 def signature(tensor: Tensor, dtype: torch.dtype | None = None) -> Hashable:
@@ -35,13 +35,20 @@ def _native_check(tensors: Sequence[Any]) -> Callable[..., bool]:
 
 
 class Watch:
-    def __init__(self, signatures: list[Hashable], optional: bool = False) -> None:
-        self._signatures = signatures
+    def __init__(
+        self, signatures: list[Hashable], starts: list[int] | None = None, optional: bool = False
+    ) -> None:
+        distinct: dict[Hashable, Hashable] = {}
+        self._signatures = [distinct.setdefault(each, each) for each in signatures]  # Few differ.
+        self._starts = starts  # The addresses, if those matter.
         self._optional = optional  # Whether None may stand in for a tensor.
         self._shortcut: Callable[..., bool] = _never
         self.complete = True  # Whether none was None, the last time that they held.
 
     def holds(self, tensors: Sequence[Any]) -> bool:
+        return self._signatures_hold(tensors) and (self._starts is None or addresses(tensors) == self._starts)
+
+    def _signatures_hold(self, tensors: Sequence[Any]) -> bool:
         self.complete = True
         if self._shortcut(*tensors):
             return True

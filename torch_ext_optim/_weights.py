@@ -13,14 +13,18 @@ from ._unwrap import local
 
 
 @torch.no_grad()
-def export_weights(params: list[Tensor], states: Mapping[Tensor, State], master_weights: bool) -> list[Tensor]:
+def export_weights(
+    params: list[Tensor], states: Mapping[Tensor, State], master_weights: bool
+) -> list[Tensor]:
     weights = []
     for param in params:
         weight = param.detach().to(torch.promote_types(param.dtype, torch.float32), copy=True)
         master = master_format(param, master_weights)
         stored = states.get(param, {}).get(master.key) if master else None
         if master and stored is not None:
-            local(weight).copy_(master.decode(local(param), local(stored).to(param.device).view(master.dtype)))
+            local(weight).copy_(
+                master.decode(local(param), local(stored).to(param.device).view(master.dtype))
+            )
         weights.append(weight)
     return weights
 
@@ -34,7 +38,9 @@ def import_weights(
     describe: Callable[[int], str],
 ) -> None:
     if not master_weights:
-        raise RuntimeError("set_master_weights needs master_weights=True, or the extra precision would be lost")
+        raise RuntimeError(
+            "set_master_weights needs master_weights=True, or the extra precision would be lost"
+        )
     if len(weights) != len(params):
         raise ValueError(f"Got {len(weights)} weights for {len(params)} parameters")
     for index, (param, weight) in enumerate(zip(params, weights)):

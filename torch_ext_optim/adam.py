@@ -57,7 +57,13 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         eps_hat: bool = False,
     ) -> None:
         options = Options(
-            backend, max_grad_norm, max_grad_value, skip_nonfinite, zero_grads, master_weights, eps_hat=eps_hat
+            backend,
+            max_grad_norm,
+            max_grad_value,
+            skip_nonfinite,
+            zero_grads,
+            master_weights,
+            eps_hat=eps_hat,
         )
         self._set_options(options, shard_group)
         torch.optim.Adam.__init__(

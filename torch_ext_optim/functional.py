@@ -83,7 +83,14 @@ def adamw(
 ) -> Tensor | None:
     """One AdamW step. It takes `adam`'s keyword arguments, but for `decoupled_weight_decay`."""
     return adam(
-        params, grads, exp_avgs, exp_avg_sqs, steps, weight_decay=weight_decay, decoupled_weight_decay=True, **options
+        params,
+        grads,
+        exp_avgs,
+        exp_avg_sqs,
+        steps,
+        weight_decay=weight_decay,
+        decoupled_weight_decay=True,
+        **options,
     )
 
 
@@ -130,7 +137,9 @@ def sgd(
 def _check_steps(params: Sequence[Tensor], steps: Sequence[Tensor]) -> None:
     for index, (param, step) in enumerate(zip(params, steps)):
         if not isinstance(step, Tensor) or step.dtype is not torch.float32 or step.device != param.device:
-            raise ValueError(f"steps[{index}] must be a float32 tensor on its parameter's device, {param.device}")
+            raise ValueError(
+                f"steps[{index}] must be a float32 tensor on its parameter's device, {param.device}"
+            )
 
 
 @functools.lru_cache(maxsize=256)
@@ -165,7 +174,9 @@ def _step(
     setup = GroupSetup(rule, len(params), sync_free=True, writes_updates=UPDATE_KEY in columns)
     stepper = _stepper_for(options, rule, (len(params), id(params[0]) if params else None))
     with torch.no_grad():
-        stepper.step(StepInputs([setup], [hyper], list(params), list(grads), states, describe, adopt), Scaling())
+        stepper.step(
+            StepInputs([setup], [hyper], list(params), list(grads), states, describe, adopt), Scaling()
+        )
     return stepper.monitor.last_norm(params)
 
 

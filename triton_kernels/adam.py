@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def derive(lr, hypers, count):
+def derive(lr: tl.tensor, hypers: tl.tuple, count: tl.tensor) -> tl.tuple:
     """A tensor's coefficients for this step, in fp64."""
     beta1, beta2, eps, eps_hat = hypers
     correction1 = 1 - tl.exp(count * tl.log(beta1))
@@ -16,7 +16,7 @@ def derive(lr, hypers, count):
 
 
 @triton.jit
-def apply(grad, states, coefficients):
+def apply(grad: tl.tensor, states: tl.tuple, coefficients: tl.tuple) -> tl.tuple:
     """The change to the weight, and the new states. A third state means AMSGrad."""
     step_size, eps, gain1, beta2, gain2 = coefficients
     # Interpolating from the nearer end is exact when beta1 is 0.
@@ -26,7 +26,7 @@ def apply(grad, states, coefficients):
     if len(states) == 3:
         peak = tl.maximum(states[2], square, propagate_nan=tl.PropagateNan.ALL)
         change = _divide_by_root(step_size * mean, peak, eps)
-        new_states = (mean, square, peak)
+        new_states: tl.tuple = (mean, square, peak)
     else:
         change = _divide_by_root(step_size * mean, square, eps)
         new_states = (mean, square)
@@ -34,7 +34,7 @@ def apply(grad, states, coefficients):
 
 
 @triton.jit
-def _divide_by_root(numerator, square, eps):
+def _divide_by_root(numerator: tl.tensor, square: tl.tensor, eps: tl.tensor) -> tl.tensor:
     # In fp32, `/` and `tl.sqrt` are approximate. The exact forms reject fp64.
     if square.dtype.is_fp64():
         quotient = numerator / (tl.sqrt(square) + eps)

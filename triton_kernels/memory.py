@@ -15,7 +15,7 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def _pointers(address, span, DTYPE: tl.constexpr, ACCESS: tl.constexpr):
+def _pointers(address: tl.tensor, span: tl.tuple, DTYPE: tl.constexpr, ACCESS: tl.constexpr) -> tl.tensor:
     base = address.to(tl.pointer_type(DTYPE))
     if WIDE & ACCESS:
         base = tl.multiple_of(base, 16)
@@ -23,7 +23,7 @@ def _pointers(address, span, DTYPE: tl.constexpr, ACCESS: tl.constexpr):
 
 
 @triton.jit
-def load(address, span, DTYPE: tl.constexpr, ACCESS: tl.constexpr):
+def load(address: tl.tensor, span: tl.tuple, DTYPE: tl.constexpr, ACCESS: tl.constexpr) -> tl.tensor:
     pointers = _pointers(address, span, DTYPE, ACCESS)
     policy: tl.constexpr = "evict_first" if EVICT_LOADS_FIRST & ACCESS else ""
     # A mask, even one that is always true, would break a 128-bit access into scalar ones.
@@ -35,7 +35,7 @@ def load(address, span, DTYPE: tl.constexpr, ACCESS: tl.constexpr):
 
 
 @triton.jit
-def narrow(values, DTYPE: tl.constexpr):
+def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Round to the nearest `DTYPE`, ties to even."""
     if DTYPE.primitive_bitwidth == 16 and values.dtype.is_fp64():
         values = values.to(tl.float32)
@@ -50,7 +50,7 @@ def narrow(values, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def widen(values, DTYPE: tl.constexpr):
+def widen(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if values.dtype.is_bf16():
         # A shift is all that a GPU does here, and the interpreter's own conversion loses subnormals.
         values = (values.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
@@ -58,7 +58,9 @@ def widen(values, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def store(address, span, values, DTYPE: tl.constexpr, ACCESS: tl.constexpr):
+def store(
+    address: tl.tensor, span: tl.tuple, values: tl.tensor, DTYPE: tl.constexpr, ACCESS: tl.constexpr
+) -> None:
     pointers = _pointers(address, span, DTYPE, ACCESS)
     modifier: tl.constexpr = ".cs" if STREAM_STORES & ACCESS else ""
     if WIDE & ACCESS:

@@ -8,13 +8,22 @@ from .memory import WIDE, load, widen
 
 
 @triton.jit
-def _sum_squares(address, span, DTYPE: tl.constexpr, ARITHMETIC: tl.constexpr, ACCESS: tl.constexpr):
+def _sum_squares(
+    address: tl.tensor, span: tl.tuple, DTYPE: tl.constexpr, ARITHMETIC: tl.constexpr, ACCESS: tl.constexpr
+) -> tl.tensor:
     grad = widen(load(address, span, DTYPE, ACCESS), ARITHMETIC)
     return tl.sum(grad * grad).to(tl.float64)
 
 
 @triton.jit
-def norm_kernel(rows, owners, inputs, sums, GRAD: tl.constexpr, BLOCK: tl.constexpr):
+def norm_kernel(
+    rows: tl.tensor,
+    owners: tl.tensor,
+    inputs: tl.tensor,
+    sums: tl.tensor,
+    GRAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     tensor, _row, start, remaining = tables.locate_block(rows, owners, tables.FIRST_NORM_BLOCK, BLOCK)
     address = tl.load(inputs + tensor)
     span = (start, tl.arange(0, BLOCK), remaining)

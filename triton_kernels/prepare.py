@@ -11,7 +11,7 @@ from . import tables
 
 
 @triton.jit
-def _hyper(group, COLUMN: tl.constexpr):
+def _hyper(group: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
     literal = tl.load(group + COLUMN).to(tl.float64, bitcast=True)
     tagged = tl.load(group + tables.HYPER_WIDTH + COLUMN)
     tag = tagged & tables.FP64_TAG
@@ -24,8 +24,16 @@ def _hyper(group, COLUMN: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tensors"])
 def prepare_kernel(
-    rows, inputs, coefficients, tensors, unscale, clip, skip, DERIVE: tl.constexpr, BLOCK: tl.constexpr
-):
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    coefficients: tl.tensor,
+    tensors: tl.tensor,
+    unscale: tl.tensor,
+    clip: tl.tensor,
+    skip: tl.tensor,
+    DERIVE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     lane = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     in_range = lane < tensors
     tensor = tl.minimum(lane, tensors - 1)
@@ -45,7 +53,7 @@ def prepare_kernel(
     decoupled = _hyper(group, tables.DECOUPLED) != 0
     shrink = tl.where(decoupled, lr * weight_decay, 0)
     sign = 1 - 2 * _hyper(group, tables.MAXIMIZE)
-    rule_hypers = ()
+    rule_hypers: tl.tuple = ()
     for column in tl.static_range(tables.FIRST_RULE_HYPER, tables.MAX_GRAD_VALUE):
         rule_hypers += (_hyper(group, column),)
     derived = DERIVE(lr, rule_hypers, count.to(tl.float64))

@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def derive(lr, hypers, count):
+def derive(lr: tl.tensor, hypers: tl.tuple, count: tl.tensor) -> tl.tuple:
     """A tensor's coefficients for this step, in fp64."""
     momentum, dampening, nesterov, lr_in_momentum = hypers
     # The first gradient enters the buffer undampened.
@@ -15,7 +15,7 @@ def derive(lr, hypers, count):
 
 
 @triton.jit
-def apply(grad, states, coefficients):
+def apply(grad: tl.tensor, states: tl.tuple, coefficients: tl.tuple) -> tl.tuple:
     """The change to the weight, and the new states. No state means no momentum."""
     grad_scale, step_size, momentum, gain, nesterov = coefficients
     if len(states) == 0:

@@ -9,10 +9,10 @@ from .memory import WIDE, load, store, widen
 
 @triton.jit
 def update_kernel(
-    rows,
-    owners,
-    inputs,
-    coefficients,
+    rows: tl.tensor,
+    owners: tl.tensor,
+    inputs: tl.tensor,
+    coefficients: tl.tensor,
     APPLY: tl.constexpr,
     LOAD_WEIGHT: tl.constexpr,
     STORE_WEIGHT: tl.constexpr,
@@ -26,7 +26,7 @@ def update_kernel(
     HINTS: tl.constexpr,
     BLOCK: tl.constexpr,
     PART: tl.constexpr,
-):
+) -> None:
     """`PARAM`, `GRAD`, `STATE` and `UPDATE` are dtypes. `UPDATE` is None for an update in place."""
     tensor, row, start, remaining = tables.locate_block(rows, owners, tables.FIRST_BLOCK, BLOCK)
     span = (start, tl.arange(0, BLOCK), remaining)
@@ -37,7 +37,7 @@ def update_kernel(
     update = tl.load(row + tables.UPDATE)
     # Alignment is tested here, on the very addresses in use, so the host cannot promise it wrongly.
     address_bits = grad | param | master | update
-    states = ()
+    states: tl.tuple = ()
     for index in tl.static_range(STATES):
         states += (tl.load(row + tables.FIRST_STATE + index),)
         address_bits |= states[index]
@@ -68,10 +68,10 @@ def update_kernel(
 
 @triton.jit
 def _update_block(
-    addresses,
-    state_addresses,
-    own,
-    span,
+    addresses: tl.tuple,
+    state_addresses: tl.tuple,
+    own: tl.tensor,
+    span: tl.tuple,
     APPLY: tl.constexpr,
     LOAD_WEIGHT: tl.constexpr,
     STORE_WEIGHT: tl.constexpr,
@@ -82,15 +82,15 @@ def _update_block(
     CLAMP: tl.constexpr,
     GRAD_WRITE: tl.constexpr,
     ACCESS: tl.constexpr,
-):
+) -> None:
     grad_address, param_address, master_address, update_address = addresses
     arithmetic: tl.constexpr = own.dtype.element_ty
     raw_grad = widen(load(grad_address, span, GRAD, ACCESS), arithmetic)
     weight = widen(LOAD_WEIGHT(param_address, master_address, span, PARAM, ACCESS), arithmetic)
-    states = ()
+    states: tl.tuple = ()
     for index in tl.static_range(len(state_addresses)):
         states += (widen(load(state_addresses[index], span, STATE, ACCESS), arithmetic),)
-    coefficients = ()
+    coefficients: tl.tuple = ()
     for index in tl.static_range(tables.RULE_COEFFICIENTS):
         coefficients += (tl.load(own + tables.FIRST_RULE_COEFFICIENT + index),)
 

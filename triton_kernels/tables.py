@@ -41,7 +41,7 @@ COEFFICIENT_WIDTH = tl.constexpr(16)
 
 
 @triton.jit
-def locate_block(rows, owners, FIRST: tl.constexpr, BLOCK: tl.constexpr):
+def locate_block(rows: tl.tensor, owners: tl.tensor, FIRST: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """This program's tensor, its row, the block's first element, and how many lie from there on."""
     tensor = tl.load(owners + tl.program_id(0))
     row = rows + tensor * ROW_WIDTH

@@ -20,7 +20,9 @@ def keep_for_replays(*objects: Any) -> None:
 
 
 def capture_refusal(consequence: str) -> RuntimeError:
-    return RuntimeError(f"Cannot capture this step in a CUDA graph: {consequence}. Take one eager step first.")
+    return RuntimeError(
+        f"Cannot capture this step in a CUDA graph: {consequence}. Take one eager step first."
+    )
 
 
 def refuse_host_tensors(hyperparameters: Mapping[str, Any]) -> None:
@@ -28,7 +30,9 @@ def refuse_host_tensors(hyperparameters: Mapping[str, Any]) -> None:
     for name, value in hyperparameters.items():
         parts = value if isinstance(value, tuple | list) else (value,)
         if any(isinstance(part, Tensor) and part.is_cpu for part in parts):
-            raise RuntimeError(f"A CUDA graph would freeze {name}, a CPU tensor. Put it on the GPU, or pass a float.")
+            raise RuntimeError(
+                f"A CUDA graph would freeze {name}, a CPU tensor. Put it on the GPU, or pass a float."
+            )
 
 
 class CudaLink:
@@ -46,7 +50,9 @@ class CudaLink:
         self._stream = torch._C._cuda_getCurrentRawStream(self._device.index)
         if is_capturing():
             if self._device.index != torch.cuda.current_device():
-                raise RuntimeError(f"This CUDA graph would not replay the update of the parameters on {self._device}")
+                raise RuntimeError(
+                    f"This CUDA graph would not replay the update of the parameters on {self._device}"
+                )
             self.captured = True
         elif self._stream not in self._streams:
             # The user orders steps on different streams, since they share the weights. What is left
@@ -69,7 +75,12 @@ class CudaLink:
             keep_for_replays(pinned)
 
     def bind(
-        self, kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str, Any], options: dict[str, Any]
+        self,
+        kernel: Any,
+        programs: int,
+        args: tuple[Any, ...],
+        constants: dict[str, Any],
+        options: dict[str, Any],
     ) -> Callable[..., None]:
         """Compile and load a kernel. The result launches it, given arguments like `args`."""
         # Triton works on the current device, whatever its arguments.

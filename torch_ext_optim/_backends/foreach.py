@@ -213,7 +213,9 @@ class ForeachRunner(Runner):
             torch._foreach_clamp_max_(grads, limit)
         return grads
 
-    def _apply(self, weights: list[Tensor], grads: list[Tensor], states: Columns, count: Scalar, hyper: Hyper) -> None:
+    def _apply(
+        self, weights: list[Tensor], grads: list[Tensor], states: Columns, count: Scalar, hyper: Hyper
+    ) -> None:
         grads = _penalised(grads, weights, hyper)
         shrink = _shrink(hyper)
         if not is_zero(shrink):
@@ -236,7 +238,9 @@ class AtenRunner(ForeachRunner):
     def _conditions(self, context: Context) -> bool:
         return context.grad_factor not in (None, 1.0) or self._max_grad_value is not None
 
-    def _apply(self, weights: list[Tensor], grads: list[Tensor], states: Columns, count: Scalar, hyper: Hyper) -> None:
+    def _apply(
+        self, weights: list[Tensor], grads: list[Tensor], states: Columns, count: Scalar, hyper: Hyper
+    ) -> None:
         self._rule.apply_aten(weights, grads, states, hyper, float(count))
 
 
@@ -248,7 +252,9 @@ def write_grads(grads: list[Tensor], controls: Controls, mixed: bool = False) ->
     elif controls.grad_write == "unscale" and controls.unscale is not None:
         factor = controls.unscale if controls.skip is None else controls.unscale.masked_fill(controls.skip, 1)
         # Widened first: the factor may be too small for fp16.
-        unscaled = [grad.to(torch.promote_types(grad.dtype, torch.float32)) * factor.to(grad.device) for grad in grads]
+        unscaled = [
+            grad.to(torch.promote_types(grad.dtype, torch.float32)) * factor.to(grad.device) for grad in grads
+        ]
         for grad, values in zip(grads, unscaled):
             grad.copy_(values)
 

@@ -27,7 +27,12 @@ class InterpreterLink:
         ctypes.memmove(table.data_ptr(), data, table.nbytes)
 
     def bind(
-        self, kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str, Any], options: dict[str, Any]
+        self,
+        kernel: Any,
+        programs: int,
+        args: tuple[Any, ...],
+        constants: dict[str, Any],
+        options: dict[str, Any],
     ) -> Callable[..., None]:
         def launch(*args: Any) -> None:
             with warnings.catch_warnings():

@@ -20,10 +20,14 @@ class SparseRunner(ForeachRunner):
         for position, (param, grad, *slots) in enumerate(zip(*columns)):
             own = count[position : position + 1] if isinstance(count, Tensor) else count
             if moves_every_row:
-                super()._update_members([[tensor] for tensor in (param, grad.to_dense(), *slots)], own, context)
+                super()._update_members(
+                    [[tensor] for tensor in (param, grad.to_dense(), *slots)], own, context
+                )
                 continue
             index = tuple(grad.indices())
             rows = [tensor[index] for tensor in (param, *slots)]
-            super()._update_members([[tensor] for tensor in (rows[0], grad.values(), *rows[1:])], own, context)
+            super()._update_members(
+                [[tensor] for tensor in (rows[0], grad.values(), *rows[1:])], own, context
+            )
             for tensor, updated in zip((param, *slots), rows):
                 tensor[index] = updated

@@ -50,7 +50,11 @@ def obstacle(device: torch.device) -> str | None:
     """Why the kernels cannot run on this device, if they cannot."""
     if isinstance(update_kernel, triton.JITFunction):
         return None if device.type == "cuda" else "Triton needs a CUDA device, or TRITON_INTERPRET=1 on a CPU"
-    return None if device.type == "cpu" else "TRITON_INTERPRET=1 is set, and the interpreter reads only CPU memory"
+    return (
+        None
+        if device.type == "cpu"
+        else "TRITON_INTERPRET=1 is set, and the interpreter reads only CPU memory"
+    )
 
 
 def link_to(device: torch.device) -> CudaLink | InterpreterLink:
@@ -77,7 +81,7 @@ class TritonRunner(Runner):
         self._converted_hypers: list[Tensor] = []
 
         dtypes = [first.param.dtype, first.grad_dtype, *(slot.dtype for slot in first.slots.values())]
-        self._settings = SETTINGS["update"][settings_key(dtypes)]
+        self._settings = SETTINGS[first.setup.rule.kernel][settings_key(dtypes)]
         update_blocks = self._block_counts(self._settings["block"])
         norm_blocks = self._block_counts(SETTINGS["norm"]["block"])
         rows = self._table(self._rows(entries, update_blocks, norm_blocks))
@@ -103,7 +107,9 @@ class TritonRunner(Runner):
             self._sums = self._empty(sum(norm_blocks), torch.float64)
             self._norm_args = rows, self._owners(norm_blocks), self._inputs, self._sums
             constants = {"GRAD": _DTYPES[first.grad_dtype], "BLOCK": SETTINGS["norm"]["block"]}
-            self._norm = self._bind(norm_kernel, sum(norm_blocks), self._norm_args, constants, SETTINGS["norm"]["warps"])
+            self._norm = self._bind(
+                norm_kernel, sum(norm_blocks), self._norm_args, constants, SETTINGS["norm"]["warps"]
+            )
 
     def stage(self, operands: Operands, hypers: list[Hyper], grad_write: GradWrite) -> None:
         self._link.begin_step()
@@ -116,7 +122,9 @@ class TritonRunner(Runner):
         self._converted_hypers = []
         packed_hypers = b"".join([self._pack_hyper(hypers[group]) for group in self._groups])
         if self._uploaded is None or addresses != self._uploaded[0]:
-            if not all(addresses) and any(size and not address for size, address in zip(self._sizes, addresses)):
+            if not all(addresses) and any(
+                size and not address for size, address in zip(self._sizes, addresses)
+            ):
                 raise freed_gradient_error()
             self._packed_addresses = self._pack_addresses(*addresses)
         elif packed_hypers == self._uploaded[1] and not self._link.captured:
@@ -139,7 +147,9 @@ class TritonRunner(Runner):
         self._updates[controls.grad_write](*self._update_args)
 
     def _control(self, value: Tensor | None, neutral: Tensor) -> Tensor:
-        return neutral if value is None else value.to(self._device, neutral.dtype, non_blocking=neutral.is_cuda)
+        return (
+            neutral if value is None else value.to(self._device, neutral.dtype, non_blocking=neutral.is_cuda)
+        )
 
     def _pack_hyper(self, hyper: Hyper) -> bytes:
         values = (*hyper.flat(), self._max_grad_value)
@@ -177,7 +187,9 @@ class TritonRunner(Runner):
     def _owners(self, block_counts: list[int]) -> Tensor:
         """For each block, the number of its tensor."""
         numbers = torch.arange(len(block_counts), dtype=torch.int32, device=self._device)
-        return self._link.hold(numbers.repeat_interleave(self._table(block_counts), output_size=sum(block_counts)))
+        return self._link.hold(
+            numbers.repeat_interleave(self._table(block_counts), output_size=sum(block_counts))
+        )
 
     def _table(self, cells: list[int]) -> Tensor:
         table = self._empty(len(cells), torch.int64)

@@ -21,7 +21,12 @@ class AdamRule(Rule):
         self.slots = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if amsgrad else ("exp_avg", "exp_avg_sq")
 
     def apply(
-        self, targets: list[Tensor], grads: list[Tensor], states: list[list[Tensor]], hyper: Hyper, count: Scalar
+        self,
+        targets: list[Tensor],
+        grads: list[Tensor],
+        states: list[list[Tensor]],
+        hyper: Hyper,
+        count: Scalar,
     ) -> None:
         beta1, beta2, eps, eps_hat = hyper.own
         means, squares = states[:2]
@@ -37,7 +42,12 @@ class AdamRule(Rule):
         ops.add_ratios_(targets, means, roots, -hyper.lr * root_correction2 / (1 - beta1**count))
 
     def apply_aten(
-        self, weights: list[Tensor], grads: list[Tensor], states: list[list[Tensor]], hyper: Hyper, count: float
+        self,
+        weights: list[Tensor],
+        grads: list[Tensor],
+        states: list[list[Tensor]],
+        hyper: Hyper,
+        count: float,
     ) -> None:
         beta1, beta2, eps, eps_hat = map(float, hyper.own)
         single_pass = torch._fused_adamw_ if hyper.decoupled else torch._fused_adam_

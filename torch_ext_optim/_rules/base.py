@@ -36,7 +36,12 @@ class Rule(ABC):
 
     @abstractmethod
     def apply(
-        self, targets: list[Tensor], grads: list[Tensor], states: list[list[Tensor]], hyper: Hyper, count: Scalar
+        self,
+        targets: list[Tensor],
+        grads: list[Tensor],
+        states: list[list[Tensor]],
+        hyper: Hyper,
+        count: Scalar,
     ) -> None:
         """Advance `states` and add the weights' change to `targets`.
 
@@ -46,7 +51,12 @@ class Rule(ABC):
 
     @abstractmethod
     def apply_aten(
-        self, weights: list[Tensor], grads: list[Tensor], states: list[list[Tensor]], hyper: Hyper, count: float
+        self,
+        weights: list[Tensor],
+        grads: list[Tensor],
+        states: list[list[Tensor]],
+        hyper: Hyper,
+        count: float,
     ) -> None:
         """The whole update, weight decay and `maximize` included, by ATen's single-pass CPU op."""
 

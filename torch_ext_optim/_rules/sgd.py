@@ -18,7 +18,12 @@ class SGDRule(Rule):
         self.counting = "private" if dampened else None
 
     def apply(
-        self, targets: list[Tensor], grads: list[Tensor], states: list[list[Tensor]], hyper: Hyper, count: Scalar
+        self,
+        targets: list[Tensor],
+        grads: list[Tensor],
+        states: list[list[Tensor]],
+        hyper: Hyper,
+        count: Scalar,
     ) -> None:
         if not states:
             ops.add_scaled_(targets, grads, -hyper.lr)
@@ -38,7 +43,12 @@ class SGDRule(Rule):
             ops.add_scaled_(targets, ops.plus_scaled(grads, buffers, momentum), -hyper.lr)
 
     def apply_aten(
-        self, weights: list[Tensor], grads: list[Tensor], states: list[list[Tensor]], hyper: Hyper, count: float
+        self,
+        weights: list[Tensor],
+        grads: list[Tensor],
+        states: list[list[Tensor]],
+        hyper: Hyper,
+        count: float,
     ) -> None:
         momentum, dampening, nesterov, _ = map(float, hyper.own)
         torch._fused_sgd_(

@@ -1,0 +1,273 @@
+"""Run by `test_distributed.py` as real processes: SCENARIO WORLD_SIZE BACKEND DEVICE FOLDER.
+
+Each scenario compares with `torch.optim` in one process on the whole batch.
+"""
+
+import copy
+import datetime
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from support import KINDS, Impl, assert_close, assert_same_bits
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+
+import torch_ext_optim
+
+MAX_NORM = 0.5
+GUARDED = {"max_grad_norm": MAX_NORM, "skip_nonfinite": True}
+
+
+def new_model(impl, dtype=torch.float32):
+    """Five rows shard unevenly, and one row leaves a rank with an empty shard."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1)).to(impl.device, dtype)
+
+
+def backward(impl, model, step, whole=False):
+    inputs = torch.randn(8, 3, generator=torch.Generator().manual_seed(step)).to(impl.device)
+    mine = inputs if whole else inputs.chunk(dist.get_world_size())[dist.get_rank()]
+    (model(mine.to(next(model.parameters()).dtype)) - 1).square().mean().backward()
+
+
+def gathered(tensors):
+    return [tensor.full_tensor() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+
+
+def assert_same_on_every_rank(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    assert values == [value] * len(values)
+
+
+def assert_trains_like_one_process(impl, kind, model, optimizer, inner=None):
+    inner, alone = inner or optimizer, new_model(impl)
+    truth = impl.truth.make(kind, alone.parameters())
+    for step in range(3):
+        optimizer.zero_grad()
+        truth.zero_grad()
+        backward(impl, model, step)
+        backward(impl, alone, step, whole=True)
+        norm = nn.utils.clip_grad_norm_(alone.parameters(), MAX_NORM)
+        optimizer.step()
+        truth.step()
+        assert_close([inner.grad_norm], [norm])
+        assert_same_on_every_rank(inner.grad_norm.item())
+    assert {route.path for route in inner.explain()} <= {impl.path}
+    assert_close(gathered(model.parameters()), list(alone.parameters()))
+
+
+def assert_all_skip_if_one_rank_must(model, optimizer, inner, grad):
+    before = gathered([param.detach().clone() for param in model.parameters()])
+    if dist.get_rank() == 0:
+        grad.view(-1)[0] = torch.inf
+    optimizer.step()
+    assert inner.skipped_steps == 1
+    assert_same_bits(gathered(model.parameters()), before)
+
+
+def ddp(impl, folder):
+    for kind in KINDS:
+        model = nn.parallel.DistributedDataParallel(new_model(impl), gradient_as_bucket_view=True)
+        assert_trains_like_one_process(impl, kind, model, impl.make(kind, model.parameters(), **GUARDED))
+
+
+def zero(impl, folder):
+    def sharded(kind, params):
+        usual = {"momentum": 0.9} if kind == "SGD" else {}
+        optimizer = ZeroRedundancyOptimizer(
+            params, getattr(torch_ext_optim, kind), lr=0.1, **usual, **impl.flags, **GUARDED
+        )
+        optimizer.optim.shard_group = dist.group.WORLD
+        return optimizer
+
+    for kind in KINDS:
+        model = nn.parallel.DistributedDataParallel(new_model(impl))
+        optimizer = sharded(kind, model.parameters())
+        assert_trains_like_one_process(impl, kind, model, optimizer, optimizer.optim)
+        own = optimizer.optim.param_groups[0]["params"][0]
+        assert_all_skip_if_one_rank_must(model, optimizer, optimizer.optim, own.grad)
+
+        optimizer.consolidate_state_dict()
+        checkpoint = [copy.deepcopy(optimizer.state_dict()) if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(checkpoint)
+        twin = nn.parallel.DistributedDataParallel(copy.deepcopy(model.module))
+        resumed = sharded(kind, twin.parameters())
+        resumed.load_state_dict(checkpoint[0])
+        for each_model, each_optimizer in ((model, optimizer), (twin, resumed)):
+            each_optimizer.zero_grad()
+            backward(impl, each_model, 9)
+            each_optimizer.step()
+        assert_same_bits(list(twin.parameters()), list(model.parameters()))
+        assert copy.deepcopy(optimizer.optim).shard_group is dist.group.WORLD
+
+    only = impl.full(4, 1.0)  # The second rank owns nothing.
+    only.grad = torch.ones_like(only)
+    optimizer = sharded("SGD", [only])
+    optimizer.step()
+    assert optimizer.optim.grad_norm == 2
+    assert_close([only], [torch.full_like(only, 0.975)])
+
+
+def fsdp(impl, folder):
+    shape = (2, 2) if dist.get_world_size() == 4 else (dist.get_world_size(),)
+    mesh = init_device_mesh(impl.device, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    for kind in KINDS:
+        model = fully_shard(new_model(impl), mesh=mesh)
+        optimizer = impl.make(kind, model.parameters(), **GUARDED)
+        versions = [param._version for param in model.parameters()]
+        assert_trains_like_one_process(impl, kind, model, optimizer)
+        assert all(param._version > old for param, old in zip(model.parameters(), versions))
+        assert all(
+            isinstance(v, DTensor) for s in optimizer.state.values() for k, v in s.items() if k != "step"
+        )
+        if len(shape) == 1:
+            assert_all_skip_if_one_rank_must(model, optimizer, optimizer, model[0].weight.grad.to_local())
+
+
+def mixed_placements(impl, folder):
+    """DTensors of several placements beside a plain tensor, and gradients that are still partial sums."""
+    mesh = init_device_mesh(impl.device, (2, 2))
+    placements = [(Shard(0), Shard(1)), (Replicate(), Shard(0)), (Replicate(), Replicate()), None]
+
+    def spread(tensor, placement):
+        return distribute_tensor(tensor.clone(), mesh, placement) if placement else tensor.clone()
+
+    for kind in KINDS:
+        torch.manual_seed(0)
+        whole = [impl.param(3, 5) for _ in placements]
+        params = [nn.Parameter(spread(p.detach(), placement)) for p, placement in zip(whole, placements)]
+        optimizer = impl.make(kind, params, zero_grads=True, **GUARDED)
+        truth = impl.truth.make(kind, whole)
+        for step in range(3):
+            impl.give_grads(whole)
+            for param, twin, placement in zip(params, whole, placements):
+                param.grad = spread(twin.grad, placement)
+            if step == 1:
+                params[2].grad = DTensor.from_local(whole[2].grad / 2, mesh, (Partial(), Replicate()))
+            if step == 2:
+                params[0].grad = whole[0].grad = None
+            optimizer.step()
+            assert_close([optimizer.grad_norm], [nn.utils.clip_grad_norm_(whole, MAX_NORM)])
+            assert_same_on_every_rank(optimizer.grad_norm.item())
+            assert not any(grad.any() for grad in gathered([p.grad for p in params if p.grad is not None]))
+            truth.step()
+        assert_close(gathered(params), whole)
+
+    lonely = nn.Parameter(spread(torch.ones(4, 4, device=impl.device), placements[0]))
+    grad = spread(torch.ones(4, 4, device=impl.device), placements[0])
+    lonely.grad = grad if dist.get_rank() == 0 else None  # The other ranks have nothing to add.
+    optimizer = impl.make("SGD", [lonely], **GUARDED)
+    optimizer.step()
+    assert optimizer.grad_norm == 2
+
+
+# The optimizer that saves, the dtype, and the options of ours.
+CHECKPOINTS = {
+    "plain": ("ours", torch.float32, {"max_grad_norm": MAX_NORM}),
+    "bf16_master": ("ours", torch.bfloat16, {"master_weights": True}),
+    "fp16_master": ("ours", torch.float16, {"master_weights": True}),
+    "torch": ("torch", torch.float32, {}),
+    "torch_into_master": ("torch", torch.bfloat16, {"master_weights": True}),
+}
+
+
+def give_known_grads(model, step):
+    """Independent of the world size, so that results can be compared exactly."""
+    for number, param in enumerate(model.parameters()):
+        grad = torch.randn(param.shape, generator=torch.Generator().manual_seed(10 * step + number)).to(
+            param.device, param.dtype
+        )
+        param.grad = (
+            distribute_tensor(grad, param.device_mesh, param.placements)
+            if isinstance(param, DTensor)
+            else grad
+        )
+
+
+def advance(model, optimizer, steps):
+    for step in steps:
+        give_known_grads(model, step)
+        optimizer.step()
+    optimizer.zero_grad()
+
+
+def save_checkpoints(impl, folder):
+    mesh = init_device_mesh(impl.device, (dist.get_world_size(),))
+    for name, (saver, dtype, options) in CHECKPOINTS.items():
+        model = fully_shard(new_model(impl, dtype), mesh=mesh)
+        optimizer = (
+            impl.make("AdamW", model.parameters(), **options)
+            if saver == "ours"
+            else impl.truth.make("AdamW", model.parameters())
+        )
+        advance(model, optimizer, range(2))
+        dcp.save(dict(zip(("model", "optim"), get_state_dict(model, optimizer))), checkpoint_id=folder / name)
+        full = get_state_dict(
+            model, optimizer, options=StateDictOptions(full_state_dict=True, cpu_offload=True)
+        )
+        if dist.get_rank() == 0:
+            torch.save(full, folder / f"{name}.pt")
+        if saver == "torch":  # What follows is ours in both runs.
+            saved, optimizer = optimizer.state_dict(), impl.make("AdamW", model.parameters(), **options)
+            optimizer.load_state_dict(saved)
+        advance(model, optimizer, range(2, 4))
+        weights = gathered(optimizer.get_master_weights())
+        if dist.get_rank() == 0:
+            torch.save(weights, folder / f"{name}.expected.pt")
+        if "master_weights" in options:
+            optimizer.set_master_weights([-weight for weight in optimizer.get_master_weights()])
+            assert_same_bits(gathered(optimizer.get_master_weights()), [-weight for weight in weights])
+
+
+def resume_checkpoints(impl, folder):
+    mesh = init_device_mesh(impl.device, (dist.get_world_size(),))
+    for name, (_, dtype, options) in CHECKPOINTS.items():
+        for full in (False, True):
+            model = fully_shard(new_model(impl, dtype), mesh=mesh)
+            optimizer = impl.make("AdamW", model.parameters(), **options)
+            if full:
+                model_state, optim_state = torch.load(folder / f"{name}.pt")
+            else:
+                model_state, optim_state = get_state_dict(model, optimizer)
+                planner = dcp.DefaultLoadPlanner(allow_partial_load=name == "torch_into_master")
+                dcp.load(
+                    {"model": model_state, "optim": optim_state}, checkpoint_id=folder / name, planner=planner
+                )
+            set_state_dict(
+                model,
+                optimizer,
+                model_state_dict=model_state,
+                optim_state_dict=optim_state,
+                options=StateDictOptions(full_state_dict=full),
+            )
+            advance(model, optimizer, range(2, 4))
+            assert_close(gathered(optimizer.get_master_weights()), torch.load(folder / f"{name}.expected.pt"))
+
+
+def run_rank(rank, scenarios, world_size, backend, device, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "nccl" if device == "cuda" else "gloo",
+        store=dist.FileStore(str(folder / f"store-{scenarios}"), world_size),
+        rank=rank,
+        world_size=world_size,
+        timeout=datetime.timedelta(seconds=300),
+    )
+    for scenario in scenarios.split(","):
+        globals()[scenario](Impl(backend, device, {"backend": backend}, backend), folder)
+    dist.barrier()
+    dist.destroy_process_group()
+    print(f"rank {rank} passed", flush=True)
+
+
+if __name__ == "__main__":
+    scenarios, world_size, backend, device, folder = sys.argv[1:]
+    arguments = scenarios, int(world_size), backend, device, Path(folder)
+    torch.multiprocessing.start_processes(run_rank, arguments, int(world_size), start_method="spawn")

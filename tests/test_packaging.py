@@ -1,0 +1,79 @@
+"""What a user installs."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import HAS_TRITON, ROOT
+
+import torch_ext_optim
+
+USE = """
+import sys, torch, torch_ext_optim, torch_ext_optim.bench
+assert "torch_ext_optim.triton_kernels" not in sys.modules
+param = torch.ones(2, requires_grad=True)
+param.grad = torch.ones(2)
+torch_ext_optim.SGD([param], lr=0.5, backend=sys.argv[1]).step()
+files = [module.__file__ for name, module in sys.modules.items() if name.startswith("torch_ext_optim")]
+print(param.tolist(), *files, sep="\\n")
+"""
+
+
+def test_the_public_surface():
+    assert torch_ext_optim.__all__ == ["SGD", "Adam", "AdamW", "functional"]
+    optimizer = torch_ext_optim.AdamW
+    added = {name for name in set(dir(optimizer)) - set(dir(optimizer.__bases__[-1])) if name[0] != "_"}
+    assert added == {
+        "explain",
+        "grad_norm",
+        "skipped_steps",
+        "shard_group",
+        "get_master_weights",
+        "set_master_weights",
+    }
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installs_and_runs_outside_the_checkout(source, tmp_path):
+    for module in ("pip", "setuptools"):
+        pytest.importorskip(module)
+    project, site = tmp_path / "project", tmp_path / "site"
+    shutil.copytree(
+        ROOT, project, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info")
+    )
+
+    def run(*command, **options):
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+    pip, offline = (
+        (sys.executable, "-m", "pip", "--quiet"),
+        ("--no-deps", "--no-build-isolation", "--no-index"),
+    )
+    if source == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, project)
+        requirement = next(tmp_path.glob("*.whl"))
+    else:
+        if not shutil.which("git"):
+            pytest.skip("needs git")
+        identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+        for command in (("init", "-q"), ("add", "."), (*identity, "commit", "-qm", "test")):
+            run("git", *command, cwd=project)
+        requirement = f"git+{project.as_uri()}"
+    run(*pip, "install", *offline, "--target", site, requirement)
+    shutil.rmtree(project)
+
+    package, info = sorted(site.iterdir())
+    assert package.name == "torch_ext_optim"
+    assert (package / "py.typed").exists()
+    lines = (info / "METADATA").read_text().splitlines()
+    assert [line for line in lines if line.startswith("Requires-Dist") and "extra" not in line] == [
+        "Requires-Dist: torch>=2.11"
+    ]
+    env = {**os.environ, "PYTHONPATH": str(site), "TRITON_INTERPRET": "1"}
+    weights, *files = run(
+        sys.executable, "-c", USE, "triton" if HAS_TRITON else "foreach", cwd=tmp_path, env=env
+    ).splitlines()
+    assert weights == "[0.5, 0.5]"
+    assert all(file.startswith(str(site)) for file in files)

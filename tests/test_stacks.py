@@ -1,0 +1,147 @@
+"""The swap inside Hugging Face Trainer, Accelerate and Lightning, against the same run on `torch.optim`."""
+
+import os
+
+import pytest
+import torch
+from support import FOREACH, HAS_TRITON, TRITON, assert_agrees, assert_close
+from torch import nn
+
+import torch_ext_optim
+
+if os.environ.get("CI"):  # There, a missing library must fail and not skip.
+    import accelerate
+    import lightning
+    import transformers
+else:
+    accelerate, lightning, transformers = map(
+        pytest.importorskip, ("accelerate", "lightning", "transformers")
+    )
+
+pytestmark = [
+    pytest.mark.parametrize("impl", [FOREACH, *([TRITON] if HAS_TRITON else [])], ids=lambda impl: impl.name),
+    pytest.mark.filterwarnings("ignore"),
+]
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # Trainer leaves its choices there.
+    yield
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerate.state.GradientState._reset_state()
+
+
+def test_trainer_resumes_a_torch_run_on_ours(impl, tmp_path):
+    def train(folder, ours, resume=None):
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=2)
+        model = transformers.GPT2LMHeadModel(config)
+        data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (24, 8))]
+        args = transformers.TrainingArguments(
+            str(tmp_path / folder),
+            max_steps=6,
+            save_steps=3,
+            per_device_train_batch_size=4,
+            optim="adamw_torch_fused",
+            learning_rate=0.01,
+            adam_beta2=0.95,
+            adam_epsilon=1e-4,  # The key bias's gradient is pure rounding noise, which Adam magnifies.
+            weight_decay=0.1,
+            use_cpu=impl.device == "cpu",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        _, hyperparameters = transformers.Trainer.get_optimizer_cls_and_kwargs(args)
+        swap = (torch_ext_optim.AdamW, {**hyperparameters, **impl.flags}) if ours else None
+        trainer = transformers.Trainer(model, args, train_dataset=data, optimizer_cls_and_kwargs=swap)
+        trainer.train(resume_from_checkpoint=resume)
+        if ours:
+            assert {route.path for route in trainer.optimizer.optimizer.explain()} == {impl.path}
+        return list(model.parameters())
+
+    want = train("torch", ours=False)
+    assert_close(train("resumed", ours=True, resume=str(tmp_path / "torch" / "checkpoint-3")), want)
+    assert_close(train("ours", ours=True), want)
+
+
+def batches(side):
+    """The third overflows."""
+    return [side.randn(4, 3) * (torch.inf if index == 2 else 1) for index in range(6)]
+
+
+def test_accelerate_clips_skips_an_overflow_and_resumes(impl, kind, tmp_path):
+    def story(side):
+        data, skipped = batches(side), []
+        for part in (data[:4], data[4:]):
+            accelerator = accelerate.Accelerator(cpu=side.device == "cpu", mixed_precision="fp16")
+            if accelerator.scaler is None:  # It makes one only for a GPU.
+                accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler("cpu"), True
+            accelerator.scaler._init_scale = 128.0
+            model = nn.Linear(3, 2)
+            model, optimizer = accelerator.prepare(model, side.make(kind, model.parameters()))
+            if skipped:
+                accelerator.load_state(tmp_path / side.name)
+            for inputs in part:
+                optimizer.zero_grad()
+                accelerator.backward(model(inputs).square().mean())
+                accelerator.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+                skipped.append(optimizer.step_was_skipped)
+            accelerator.save_state(tmp_path / side.name)
+        assert skipped == [False, False, True, False, False, False]
+        return list(model.parameters())
+
+    assert_agrees(impl, story)
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self, make_optimizer):
+        super().__init__()
+        self.layer, self.make_optimizer, self.norms = nn.Linear(3, 2), make_optimizer, []
+
+    def training_step(self, inputs):
+        return self.layer(inputs).float().square().mean()
+
+    def on_train_batch_end(self, *args):
+        self.norms.append(getattr(self.optimizers(), "grad_norm", None))
+
+    def configure_optimizers(self):
+        return self.make_optimizer(self.parameters())
+
+
+def lightning_trainer(side, folder, epochs, **options):
+    quiet = {
+        "logger": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "enable_checkpointing": False,
+    }
+    return lightning.Trainer(
+        accelerator=side.device, devices=1, max_epochs=epochs, default_root_dir=folder, **quiet, **options
+    )
+
+
+def test_lightning_clips_skips_an_overflow_and_resumes(impl, kind, tmp_path):
+    def story(side):
+        data, checkpoint = torch.utils.data.DataLoader(batches(side), batch_size=None), None
+        for epochs in (1, 2):
+            scaler = torch.amp.GradScaler(side.device, init_scale=128.0)
+            precision = lightning.pytorch.plugins.MixedPrecision("16-mixed", side.device, scaler)
+            trainer = lightning_trainer(side, tmp_path, epochs, plugins=precision, gradient_clip_val=0.5)
+            module = Regression(lambda params: side.make(kind, params))
+            trainer.fit(module, data, ckpt_path=checkpoint)
+            checkpoint = tmp_path / f"{side.name}.ckpt"
+            trainer.save_checkpoint(checkpoint)
+        assert scaler.get_scale() == 32
+        return list(module.parameters())
+
+    assert_agrees(impl, story)
+
+
+def test_lightnings_wrapper_shows_our_attributes(impl, tmp_path):
+    module = Regression(lambda params: impl.make("AdamW", params, max_grad_norm=0.5, skip_nonfinite=True))
+    trainer = lightning_trainer(impl, tmp_path, 1)
+    trainer.fit(module, torch.utils.data.DataLoader(batches(impl), batch_size=None))
+    assert [bool(norm.isfinite()) for norm in module.norms] == [True, True, False, True, True, True]
+    assert module.optimizers().skipped_steps == 1

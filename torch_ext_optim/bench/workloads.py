@@ -1,0 +1,63 @@
+"""The parameter shapes that are timed. Only shapes matter to an optimizer, so no model is built."""
+
+import re
+from collections.abc import Callable
+
+Shapes = list[tuple[int, ...]]
+
+
+def gpt2() -> Shapes:
+    width = 768
+    norm: Shapes = [(width,), (width,)]
+    layer = 2 * norm
+    for inputs, outputs in [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]:
+        layer += [(inputs, outputs), (outputs,)]
+    return [(50257, width), (1024, width), *12 * layer, *norm]
+
+
+def resnet50() -> Shapes:
+    def convolution(inputs: int, outputs: int, kernel: int) -> Shapes:
+        return [(outputs, inputs, kernel, kernel), (outputs,), (outputs,)]
+
+    shapes, channels = convolution(3, 64, 7), 64
+    for width, depth in [(64, 3), (128, 4), (256, 6), (512, 3)]:
+        shapes += convolution(channels, 4 * width, 1)
+        for _ in range(depth):
+            shapes += (
+                convolution(channels, width, 1)
+                + convolution(width, width, 3)
+                + convolution(width, 4 * width, 1)
+            )
+            channels = 4 * width
+    return [*shapes, (1000, channels), (1000,)]
+
+
+def lora() -> Shapes:
+    return [(8, 768), (768, 8)] * 200
+
+
+def tiny() -> Shapes:
+    return 250 * [(16,), (64,), (100,), (16, 16)]
+
+
+def llama() -> Shapes:
+    width, hidden, keys, vocabulary = 2048, 5632, 256, 32000
+    attention: Shapes = [(width,), (width, width), (keys, width), (keys, width), (width, width)]
+    feed_forward: Shapes = [(width,), (hidden, width), (hidden, width), (width, hidden)]
+    return [(vocabulary, width), *22 * (attention + feed_forward), (width,), (vocabulary, width)]
+
+
+WORKLOADS: dict[str, Callable[[], Shapes]] = {
+    shapes.__name__: shapes for shapes in (gpt2, resnet50, lora, tiny, llama)
+}
+
+
+def shapes_of(name: str) -> Shapes:
+    """A named workload, or COUNTxSIZE for that many vectors of that size."""
+    if name in WORKLOADS:
+        return WORKLOADS[name]()
+    if match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", name):
+        return [(int(match[2]),)] * int(match[1])
+    raise ValueError(
+        f"Unknown workload {name!r}: use one of {', '.join(WORKLOADS)}, or COUNTxSIZE such as 100x4096"
+    )
