@@ -39,7 +39,9 @@ def prepare_kernel(
     tensor = tl.minimum(lane, tensors - 1)
     row = rows + tensor * tables.ROW_WIDTH
     group = inputs + tensors + tl.load(row + tables.GROUP) * (2 * tables.HYPER_WIDTH)
-    live = in_range & (tl.load(inputs + tensor) != tables.NO_GRAD) & (tl.load(skip) == 0)
+    # Loaded by every lane: the interpreter gives a mask the wrong dtype if a scalar goes into it.
+    skipped = tl.load(skip + tl.zeros_like(lane))
+    live = in_range & (tl.load(inputs + tensor) != tables.NO_GRAD) & (skipped == 0)
 
     count_address = tl.load(row + tables.COUNT)
     count_pointer = count_address.to(tl.pointer_type(tl.float32))
