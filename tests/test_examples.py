@@ -2,7 +2,7 @@ import os
 import re
 
 import pytest
-from support import ROOT, run_python
+from support import CUDA, ROOT, run_python
 
 
 def numbers(line):
@@ -20,7 +20,9 @@ def test_train(tmp_path):
 def test_precision(tmp_path):
     pytest.importorskip("matplotlib")
     plot = tmp_path / "losses.png"
-    printed = run_python(ROOT / "examples" / "precision.py", "--steps", 6, "--lr", 4e-5, "--out", plot)
+    printed = run_python(
+        ROOT / "examples" / "precision.py", "--steps", 60 if CUDA else 12, "--lr", 4e-5, "--out", plot
+    )
     fp32, bf16, master = numbers(printed.partition("Wrote")[0])
     assert abs(master - fp32) < abs(bf16 - fp32) / 5
     assert plot.read_bytes().startswith(b"\x89PNG")

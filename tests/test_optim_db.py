@@ -41,9 +41,9 @@ def test_inputs(impl, kind, dtype):
         assert_agrees(impl, story)
 
 
-@pytest.mark.parametrize("device", sorted({"cpu", TRITON.device}))
-def test_error_inputs(kind, device):
-    errors = entry_for(kind).optim_error_inputs_func(device=device, dtype=torch.float32)
+def test_error_inputs(kind):
+    inputs_for = entry_for(kind).optim_error_inputs_func
+    errors = [error for device in {"cpu", TRITON.device} for error in inputs_for(device, torch.float32)]
     assert len(errors) > 3
     for error in errors:
         given = error.optimizer_error_input

@@ -328,3 +328,16 @@ def test_signature_and_identity(kind):
     assert all(argument.kind is argument.KEYWORD_ONLY for argument in our_arguments[shared:])
     named = [("weight", nn.Parameter(torch.ones(1)))]
     assert ours(named).state_dict() == theirs(named).state_dict()
+
+
+def test_each_of_many_groups_has_its_own_rate(impl, kind):
+    def story(side):
+        params = [side.param(3, dtype=torch.float64) for _ in range(7)]
+        optimizer = side.make(kind, [{"params": [param]} for param in params])
+        for step in range(3):
+            for number, group in enumerate(optimizer.param_groups):
+                group["lr"] = (number + step) / 70
+            side.train(optimizer, params, 1)
+        return params
+
+    assert_agrees(impl, story)

@@ -55,9 +55,16 @@ def hyperparameters(draw, kind):
     return {**options, "momentum": momentum, "dampening": dampening, "nesterov": draw(st.booleans())}
 
 
-@settings(max_examples=40)
-@given(data=st.data())
-def test_shapes_layouts_and_options(impl, kind, data):
+def test_shapes_layouts_and_options(impl, kind):
+    @settings(max_examples=40)
+    @given(st.data())
+    def check(data):
+        check_drawn_model(impl, kind, data)
+
+    check()
+
+
+def check_drawn_model(impl, kind, data):
     tensors = []
     for shape in data.draw(st.lists(shapes, min_size=1, max_size=4)):
         layout = data.draw(layouts(shape))

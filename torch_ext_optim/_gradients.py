@@ -39,7 +39,8 @@ class GradientMonitor:
 
     def settle(self, device: torch.device) -> None:
         with torch.inference_mode(False):
-            self.skipped = self.skipped.to(device)
+            # Filled and not copied, since a copy from the host would wait for the device.
+            self.skipped = torch.full((), int(self.skipped), dtype=torch.int64, device=device)
             if self._options.needs_norm:
                 self.norm = torch.zeros((), dtype=widest_dtype(device), device=device)
 

@@ -40,13 +40,15 @@ class _Residual(MasterFormat):
         weight = param.float()
         # A stale residual would turn a zero or an infinity into NaN.
         magnitude = param.view(torch.int16) & 0x7FFF
-        weight.view(torch.int32).add_(stored * ((magnitude != 0) & (magnitude < 0x7F80)))
+        usable = torch.minimum(magnitude, 0x7F80 - magnitude).clamp_(0, 1)  # Faster than comparisons.
+        weight.view(torch.int32).add_(usable.mul_(stored))
         return weight
 
     def encode(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        bits = weight.view(torch.int32)
-        high = (bits + 0x8000).bitwise_right_shift_(16).to(torch.int16).masked_fill_(weight.isnan(), 0x7FC0)
-        return high.view(torch.bfloat16), bits.to(torch.int16)
+        # Rounding would carry some NaN patterns into the sign, so all become the usual one.
+        bits = weight.nan_to_num(torch.nan, torch.inf, -torch.inf).view(torch.int32)
+        residual = bits.to(torch.int16)
+        return bits.add_(0x8000).bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16), residual
 
 
 class _Copy(MasterFormat):

@@ -22,23 +22,29 @@ def _hyper(group: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
     return tl.where(is_fp64, from_fp64, tl.where(is_fp32, from_fp32.to(tl.float64), literal))
 
 
-@triton.jit(do_not_specialize=["tensors"])
+@triton.jit(do_not_specialize=["tensors", "lr0", "lr1", "lr2", "lr3"])
 def prepare_kernel(
     rows: tl.tensor,
     inputs: tl.tensor,
     coefficients: tl.tensor,
-    tensors: tl.tensor,
+    tensors: tl.int32,
     unscale: tl.tensor,
     clip: tl.tensor,
     skip: tl.tensor,
+    lr0: tl.int64,
+    lr1: tl.int64,
+    lr2: tl.int64,
+    lr3: tl.int64,
     DERIVE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """`lr0` to `lr3` hold the bits of fp64 values: Triton would pass a float as fp32."""
     lane = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     in_range = lane < tensors
     tensor = tl.minimum(lane, tensors - 1)
     row = rows + tensor * tables.ROW_WIDTH
-    group = inputs + tensors + tl.load(row + tables.GROUP) * (2 * tables.HYPER_WIDTH)
+    number = tl.load(row + tables.GROUP)
+    group = inputs + tensors + number * (2 * tables.HYPER_WIDTH)
     # Loaded by every lane: the interpreter gives a mask the wrong dtype if a scalar goes into it.
     skipped = tl.load(skip + tl.zeros_like(lane))
     live = in_range & (tl.load(inputs + tensor) != tables.NO_GRAD) & (skipped == 0)
@@ -50,7 +56,11 @@ def prepare_kernel(
     count = tl.load(count_pointer, mask=counted, other=1.0) + 1
     tl.store(count_pointer, count, mask=counted)
 
-    lr = _hyper(group, tables.LR)
+    inline_rates = (lr0, lr1, lr2, lr3)
+    inline_bits = tl.zeros_like(number)
+    for index in tl.static_range(tables.INLINE_RATES):
+        inline_bits = tl.where(number == index, inline_rates[index].to(tl.int64), inline_bits)
+    lr = _hyper(group, tables.LR) + inline_bits.to(tl.float64, bitcast=True)  # One of the two is zero.
     weight_decay = _hyper(group, tables.WEIGHT_DECAY)
     decoupled = _hyper(group, tables.DECOUPLED) != 0
     shrink = tl.where(decoupled, lr * weight_decay, 0)

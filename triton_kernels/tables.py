@@ -26,6 +26,8 @@ MAXIMIZE = tl.constexpr(3)
 FIRST_RULE_HYPER = tl.constexpr(4)
 MAX_GRAD_VALUE = tl.constexpr(8)
 HYPER_WIDTH = tl.constexpr(9)
+# The first groups' lr literals are launch arguments instead, so that a scheduler causes no upload.
+INLINE_RATES = tl.constexpr(4)
 
 # `coefficients`: in the arithmetic's dtype, one row a tensor, written by the preparing kernel.
 LIVE = tl.constexpr(0)

@@ -8,11 +8,14 @@ from torch import Tensor
 Columns = list[list[Tensor]]
 
 
-def blocks(columns: Columns, limit: int) -> Iterator[tuple[Sequence[int], Columns]]:
+def blocks(columns: Columns, limit: int | None) -> Iterator[tuple[Sequence[int], Columns]]:
     """Yield (positions, columns) with at most `limit` elements a column.
 
     Small tensors travel together. A large one travels alone, as views.
     """
+    if limit is None:
+        yield range(len(columns[0])), columns
+        return
     start = filled = 0
     for position, size in enumerate(map(Tensor.numel, columns[0])):
         if filled + size > limit and position > start:
@@ -49,10 +52,3 @@ def pack(tensors: list[Tensor]) -> Tensor:
 def unpack(packed: Tensor, like: list[Tensor]) -> list[Tensor]:
     """Views of a packed tensor, shaped as the tensors that went in."""
     return [packed] if len(like) == 1 else torch._utils._unflatten_dense_tensors(packed, like)
-
-
-def scatter(packed: Tensor, tensors: list[Tensor]) -> None:
-    if len(tensors) == 1:
-        tensors[0].copy_(packed)
-    else:
-        torch._foreach_copy_(tensors, unpack(packed.to(tensors[0].dtype), tensors))

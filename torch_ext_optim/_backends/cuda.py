@@ -91,7 +91,12 @@ class CudaLink:
         ordered = [constants[name] for name in kernel.arg_names[len(args) :]]
 
         def launch(*args: Any) -> None:
-            with torch.cuda.device(self._device.index):
-                run(*args, *ordered, stream=self._stream)
+            # Given a tensor, Triton would ask the driver about its pointer on every launch.
+            plain = [arg if type(arg) is int else arg.data_ptr() for arg in args]
+            previous = torch.cuda._exchange_device(self._device.index)
+            try:
+                run(*plain, *ordered, stream=self._stream)
+            finally:
+                torch.cuda._maybe_exchange_device(previous)
 
         return launch

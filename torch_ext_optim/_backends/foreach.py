@@ -5,7 +5,6 @@ only bounds the temporaries.
 """
 
 import ctypes
-import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,9 +19,9 @@ from .._options import Options
 from .._rules import ops
 from .._rules.base import Hyper, Scalar, is_zero
 from .base import Runner, freed_gradient_error
-from .blocks import Columns, blocks, pack, scatter, unpack
+from .blocks import Columns, blocks, pack, unpack
+from .scratch import CPU_BLOCK, Packed, Scratch
 
-CPU_BLOCK = 1 << 18
 DEVICE_BLOCK = 1 << 25
 _NOT_FIRST = 2.0  # The count for a rule that keeps none.
 
@@ -48,9 +47,9 @@ class ForeachRunner(Runner):
         self._arithmetic = arithmetic_dtype(first.param.dtype)
         self._dtypes = {first.param.dtype, first.grad_dtype, *(slot.dtype for slot in first.slots.values())}
         self._on_device = first.counts_on_device
-        self._limit = CPU_BLOCK if first.param.is_cpu else DEVICE_BLOCK
+        self._limit: int | None = CPU_BLOCK if first.param.is_cpu else DEVICE_BLOCK
         if not first.addressable:  # A subclass may not support slicing.
-            self._limit = sys.maxsize
+            self._limit = None
         self._checks_grads = first.addressable and first.path != "sparse"
         # Tensor ops would take over a microsecond for each count. `Batch` vouches for the addresses.
         self._count_cells = [
@@ -81,7 +80,7 @@ class ForeachRunner(Runner):
             return torch.stack(torch._foreach_norm(grads, 2, dtype)).square().sum()
         sums = []
         for _, (block,) in blocks([grads], self._limit):
-            values = pack(block).to(dtype).reshape(-1)
+            values = Scratch(block).load(1, block, dtype).whole.reshape(-1)
             sums.append(torch.dot(values, values))
         return torch.stack(sums).sum(dtype=widest)
 
@@ -136,10 +135,15 @@ class ForeachRunner(Runner):
                 torch._foreach_add_(counts, (~skip).float(), alpha=1.0)
             yield positions, pack(counts).reshape(-1).to(widest_dtype(self._device))
         else:
+            cells = picker(positions)(self._count_cells)
+            advanced = [cell.value + 1 for cell in cells]
+            for cell, count in zip(cells, advanced):
+                cell.value = count
+            if len(set(advanced)) == 1:
+                yield positions, advanced[0]
+                return
             by_count: dict[float, list[int]] = {}
-            for position in positions:
-                cell = self._count_cells[position]
-                cell.value = count = cell.value + 1
+            for position, count in zip(positions, advanced):
                 by_count.setdefault(count, []).append(position)
             for count, members in by_count.items():
                 yield members, count
@@ -154,7 +158,7 @@ class ForeachRunner(Runner):
                 self._update_through_copies(block, own, context)
             write_grads(block[1], context.controls)
 
-    def _block_limit(self, context: Context) -> int:
+    def _block_limit(self, context: Context) -> int | None:
         return self._limit
 
     def _works_in_place(self, context: Context) -> bool:
@@ -166,41 +170,49 @@ class ForeachRunner(Runner):
 
     def _update_through_copies(self, block: Columns, count: Scalar, context: Context) -> None:
         """Widen, compute, and round once on the way back. A skipped step stores the old values."""
-        skip, slots = context.skip, len(self._rule.slots)
-        params, grads, *rest = block
-        old_param, *old_states = map(pack, (params, *rest[:slots]))
+        skip, hyper, scratch, last = context.skip, context.hyper, Scratch(block[0]), len(block) - 1
 
-        def working(packed: Tensor) -> Tensor:
-            return packed.to(self._arithmetic, copy=skip is not None)
+        def load(column: int, dtype: torch.dtype = self._arithmetic) -> Packed:
+            return scratch.load(column, block[column], dtype, copy=skip is not None)
 
-        def as_list(packed: Tensor) -> list[Tensor]:
-            return unpack(packed, params) if isinstance(count, Tensor) else [packed]
-
-        def store(new: Tensor, old: Tensor, tensors: list[Tensor]) -> None:
+        def store(column: int, packed: Packed, new: Tensor) -> None:
+            tensors = block[column]
             if skip is not None:
-                new = torch.where(skip, old, new.to(old.dtype))
-            if new is not tensors[0]:
-                scatter(new, tensors)
+                packed = scratch.load(-1, tensors, tensors[0].dtype)
+                new = torch.where(skip, packed.whole, new.to(packed.whole.dtype))
+            if new is not packed.whole:
+                packed.whole.copy_(new)
+            if packed.whole is not tensors[0]:
+                torch._foreach_copy_(tensors, packed.views)
 
-        old_master = pack(rest[-1]) if self._master else old_param
-        weight = self._master.decode(old_param, old_master) if self._master else working(old_param)
-        states = list(map(working, old_states))
-        conditioned = self._conditioned(as_list(pack(grads).to(self._arithmetic)), context)
-        state_lists = list(map(as_list, states))
-        if self._writes_updates:
-            shrink = _shrink(context.hyper)
+        def as_list(whole: Tensor) -> list[Tensor]:
+            return unpack(whole, block[0]) if isinstance(count, Tensor) else [whole]
+
+        grads = self._conditioned(as_list(scratch.load(1, block[1], self._arithmetic).whole), context)
+        states = {column: load(column) for column in range(2, 2 + len(self._rule.slots))}
+        state_lists = [as_list(state.whole) for state in states.values()]
+        if self._master:
+            param, stored = load(0, block[0][0].dtype), load(last, self._master.dtype)
+            weight = self._master.decode(param.whole, stored.whole)
+            self._apply(as_list(weight), grads, state_lists, count, hyper)
+            rounded, rest = self._master.encode(weight)
+            store(0, param, rounded)
+            store(last, stored, rest)
+        elif self._writes_updates:
+            weight, shrink = load(0).whole, _shrink(hyper)
             update = torch.zeros_like(weight) if is_zero(shrink) else weight * -shrink
-            penalised = _penalised(conditioned, as_list(weight), context.hyper)
-            self._rule.apply(as_list(update), penalised, state_lists, context.hyper, count)
-            scatter(update if skip is None else update.masked_fill_(skip, 0), rest[-1])
+            self._rule.apply(
+                as_list(update), _penalised(grads, as_list(weight), hyper), state_lists, hyper, count
+            )
+            torch._foreach_copy_(
+                block[last], unpack(update if skip is None else update.masked_fill_(skip, 0), block[last])
+            )
         else:
-            self._apply(as_list(weight), conditioned, state_lists, count, context.hyper)
-            if self._master:
-                weight, stored = self._master.encode(weight)
-                store(stored, old_master, rest[-1])
-            store(weight, old_param, params)
-        for state, old_state, tensors in zip(states, old_states, rest):
-            store(state, old_state, tensors)
+            param = load(0)
+            self._apply(as_list(param.whole), grads, state_lists, count, hyper)
+            store(0, param, param.whole)
+        for column, state in states.items():
+            store(column, state, state.whole)
 
     def _conditioned(self, grads: list[Tensor], context: Context) -> list[Tensor]:
         """The gradients unscaled and clipped. The given ones are left as they are."""
@@ -231,9 +243,9 @@ class AtenRunner(ForeachRunner):
             return super()._works_in_place(context)
         return len(self._dtypes) == 1 and not self._master and all(map(self._rule.aten_handles, self._dtypes))
 
-    def _block_limit(self, context: Context) -> int:
+    def _block_limit(self, context: Context) -> int | None:
         makes_temporaries = self._conditions(context) or not self._works_in_place(context)
-        return self._limit if makes_temporaries or context.controls.grad_write != "keep" else sys.maxsize
+        return self._limit if makes_temporaries or context.controls.grad_write != "keep" else None
 
     def _conditions(self, context: Context) -> bool:
         return context.grad_factor not in (None, 1.0) or self._max_grad_value is not None

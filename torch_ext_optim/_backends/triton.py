@@ -37,6 +37,9 @@ _PREPARE_BLOCK = 32
 _NO_GRAD: int = tables.NO_GRAD.value
 _HYPER_WIDTH: int = tables.HYPER_WIDTH.value
 _PACK_GROUP = struct.Struct(f"{_HYPER_WIDTH}d{_HYPER_WIDTH}q").pack
+_INLINE_RATES: int = tables.INLINE_RATES.value
+_PACK_RATES = struct.Struct(f"{_INLINE_RATES}d").pack
+_RATE_BITS = struct.Struct(f"{_INLINE_RATES}q").unpack
 _ALL_LITERAL = (0,) * _HYPER_WIDTH
 _DTYPES = {
     torch.float16: tl.float16,
@@ -79,6 +82,7 @@ class TritonRunner(Runner):
         self._uploaded: tuple[list[int], bytes] | None = None
         self._packed_addresses = b""
         self._converted_hypers: list[Tensor] = []
+        self._inline_rates = (0,) * _INLINE_RATES
 
         dtypes = [first.param.dtype, first.grad_dtype, *(slot.dtype for slot in first.slots.values())]
         self._settings = SETTINGS[first.setup.rule.kernel][settings_key(dtypes)]
@@ -95,7 +99,7 @@ class TritonRunner(Runner):
         self._prepare = self._bind(
             prepare_kernel,
             -(-len(entries) // _PREPARE_BLOCK),
-            (*self._prepare_args, self._one, self._one, self._false),
+            (*self._prepare_args, self._one, self._one, self._false, *self._inline_rates),
             {"DERIVE": arithmetic.derive, "BLOCK": _PREPARE_BLOCK},
             warps=1,
         )
@@ -119,8 +123,7 @@ class TritonRunner(Runner):
             addresses = list(map(Tensor.data_ptr, operands.grads))
         else:
             addresses = [_NO_GRAD if grad is None else grad.data_ptr() for grad in operands.grads]
-        self._converted_hypers = []
-        packed_hypers = b"".join([self._pack_hyper(hypers[group]) for group in self._groups])
+        packed_hypers = self._pack_hypers(hypers)
         if self._uploaded is None or addresses != self._uploaded[0]:
             if not all(addresses) and any(
                 size and not address for size, address in zip(self._sizes, addresses)
@@ -143,6 +146,7 @@ class TritonRunner(Runner):
             self._control(controls.unscale, self._one),
             self._control(controls.clip, self._one),
             self._control(controls.skip, self._false),
+            *self._inline_rates,
         )
         self._updates[controls.grad_write](*self._update_args)
 
@@ -151,12 +155,21 @@ class TritonRunner(Runner):
             neutral if value is None else value.to(self._device, neutral.dtype, non_blocking=neutral.is_cuda)
         )
 
-    def _pack_hyper(self, hyper: Hyper) -> bytes:
-        values = (*hyper.flat(), self._max_grad_value)
-        if all(type(value) is float for value in values):
-            return _PACK_GROUP(*values, *_ALL_LITERAL)
-        literals = [0.0 if isinstance(value, Tensor) else value for value in values]
-        return _PACK_GROUP(*literals, *(self._hyper_address(value) for value in values))
+    def _pack_hypers(self, hypers: list[Hyper]) -> bytes:
+        """The groups' part of the `inputs` table. The rates that it leaves out go to `_inline_rates`."""
+        self._converted_hypers = []
+        rates, rows = [0.0] * _INLINE_RATES, []
+        for number, group in enumerate(self._groups):
+            values = [*hypers[group].flat(), self._max_grad_value]
+            if number < _INLINE_RATES and isinstance(values[0], float):
+                rates[number], values[0] = values[0], 0.0
+            if set(map(type, values)) == {float}:
+                rows.append(_PACK_GROUP(*values, *_ALL_LITERAL))
+            else:
+                literals = [0.0 if isinstance(value, Tensor) else value for value in values]
+                rows.append(_PACK_GROUP(*literals, *map(self._hyper_address, values)))
+        self._inline_rates = _RATE_BITS(_PACK_RATES(*rates))
+        return b"".join(rows)
 
     def _hyper_address(self, value: float | Tensor) -> int:
         """The kernel reads a tensor hyperparameter where it lies, so that a graph's replays see it change."""

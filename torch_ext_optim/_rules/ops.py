@@ -10,7 +10,10 @@ from .base import Scalar
 
 def _operand(coefficient: Scalar, tensors: list[Tensor]) -> Any:
     if not isinstance(coefficient, Tensor):
-        return coefficient
+        if len(tensors) == 1 or not tensors[0].is_cpu:
+            return coefficient
+        # On a CPU, a float is made into a tensor anew for each op, which costs more than a small op.
+        return torch.full((), coefficient, dtype=tensors[0].dtype, device="cpu")
     coefficient = coefficient.to(tensors[0].dtype)
     return coefficient.unbind() if coefficient.dim() else coefficient
 
@@ -24,9 +27,11 @@ def scale_(tensors: list[Tensor], factor: Scalar) -> None:
 
 
 def shift_(tensors: list[Tensor], amount: Scalar) -> None:
-    if isinstance(amount, Tensor):
-        amount = amount.expand(len(tensors))
-    torch._foreach_add_(tensors, _operand(amount, tensors))
+    operand = _operand(amount, tensors)
+    if isinstance(operand, Tensor):
+        torch._foreach_add_(tensors, operand, alpha=1.0)  # Without alpha, torch would read it as a number.
+    else:
+        torch._foreach_add_(tensors, operand)
 
 
 def plus_scaled(tensors: list[Tensor], others: list[Tensor], factor: Scalar) -> list[Tensor]:
