@@ -46,6 +46,7 @@ def sm_90(rule):
             assert code.wide_loads * 16 >= per_thread * read, (keywords, code)
             assert code.wide_stores * 16 >= per_thread * written, (keywords, code)
             assert code.fp64_instructions == 0 or keywords["PARAM"].is_fp64(), (keywords, code)
+            assert keywords["GRAD_WRITE"] != "zero" or "bar.sync" in compiled.asm["ptx"], keywords
             assert code.loops <= 1, (keywords, code)  # The tail's. A table search would be another.
     return len(seen)
 

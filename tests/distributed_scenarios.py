@@ -151,6 +151,9 @@ def mixed_placements(impl, folder):
                 param.grad = spread(twin.grad, placement)
             if step == 1:
                 params[2].grad = DTensor.from_local(whole[2].grad / 2, mesh, (Partial(), Replicate()))
+                if dist.get_rank() == 0:  # This rank alone plans again, and asks for its paths.
+                    params[3].data = params[3].data.clone()
+                    optimizer.explain()
             if step == 2:
                 params[0].grad = whole[0].grad = None
             optimizer.step()

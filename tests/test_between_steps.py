@@ -236,3 +236,12 @@ def test_parameters_can_be_swapped_by_module_conversion(impl, kind):
         return side.train(optimizer, list(model.parameters()), 1)
 
     assert_agrees(impl, story)
+
+
+def test_a_sparse_buffer_takes_its_parameters_order(impl):
+    param = nn.Parameter(torch.zeros(3, 2, device=impl.device).t())
+    param.grad, buffer = torch.zeros_like(param), impl.randn(2, 3)
+    optimizer = impl.make("SGD", [param], lr=1.0, momentum=0.5)
+    optimizer.state[param]["momentum_buffer"] = buffer.to_sparse()
+    optimizer.step()
+    assert torch.equal(param, -0.5 * buffer)

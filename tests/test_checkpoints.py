@@ -205,7 +205,6 @@ def test_a_checkpoint_of_another_optimizer_is_refused(impl, kind, other, stepped
     ("damage", "message"),
     [
         (lambda states: states[0].pop("exp_avg_sq"), "layer0: its state lacks exp_avg_sq"),
-        (lambda states: states[0].pop("max_exp_avg_sq"), "layer0: its state lacks max_exp_avg_sq"),
         (lambda states: states[0].update(step=torch.ones(2)), "layer0: step must be one number"),
         (lambda states: states[0].update(exp_avg=[0.0] * 4), "layer0: exp_avg is a list"),
         (lambda states: states.update({7: states[0]}), "parameter 7"),
@@ -242,3 +241,28 @@ def test_a_released_pickle_still_loads():
     optimizer.step()
     assert optimizer.grad_norm == 5
     assert param.tolist() == pytest.approx([0.8, 1.8])
+
+
+def test_unusual_state_of_our_own_loads_again(impl):
+    params = [impl.param(3, dtype=torch.bfloat16) for _ in range(3)]
+    optimizer = impl.make("AdamW", params, master_weights=True)
+    optimizer.set_master_weights([impl.randn(3) for _ in params])  # The last never takes a step.
+    impl.train(optimizer, params[:2], 1)
+    optimizer.zero_grad()
+    optimizer.param_groups[0]["amsgrad"] = True
+    impl.train(optimizer, params[:1], 1)
+    before = everything(optimizer)
+    optimizer.load_state_dict(through_file(optimizer.state_dict()))
+    assert_same_bits(everything(copy.deepcopy(optimizer)), before)
+    assert copy.copy(optimizer).state is optimizer.state
+    impl.truth.make("AdamW", params).load_state_dict(optimizer.state_dict())
+
+
+def test_momentum_built_after_a_skipped_first_step_is_saved(impl):
+    params = [impl.param(3)]
+    optimizer = impl.make("SGD", params, dampening=0.5, skip_nonfinite=True)
+    params[0].grad = impl.randn(3) / 0
+    optimizer.step()
+    optimizer.param_groups[0]["dampening"] = 0
+    impl.train(optimizer, params, 1)
+    assert_close([optimizer.state_dict()["state"][0]["momentum_buffer"]], [params[0].grad])

@@ -94,3 +94,11 @@ def test_bad_arguments_change_nothing(impl, damage, message):
         call(impl, "Adam", params, grads, state)
     assert_same_bits(params, before)
     assert state[2][0] == 0
+
+
+def test_updates_may_replace_the_gradients_unless_those_are_zeroed(impl):
+    params, grads = [impl.randn(3)], [torch.ones(3, device=impl.device)]
+    with pytest.raises(ValueError, match="would erase updates"):
+        functional.sgd(params, grads, updates=grads, zero_grads=True, **impl.flags)
+    functional.sgd(params, grads, lr=0.5, updates=grads, **impl.flags)
+    assert grads[0].tolist() == [-0.5] * 3

@@ -278,3 +278,21 @@ def test_meaningless_options_are_refused(kind, options, message):
 def test_a_group_cannot_set_an_option_of_the_whole_optimizer(kind):
     with pytest.raises(ValueError, match="max_grad_norm applies to the whole optimizer"):
         getattr(torch_ext_optim, kind)([{"params": [nn.Parameter(torch.ones(1))], "max_grad_norm": 1.0}])
+
+
+def test_an_expanded_gradient_is_unscaled_once(impl):
+    param = impl.full(4, 0.0)
+    param.grad = torch.full((1,), 8.0, device=impl.device).expand(4)
+    optimizer = impl.make("SGD", [param], lr=1.0, fused=True)
+    optimizer.grad_scale = torch.tensor(4.0, device=impl.device)
+    optimizer.step()
+    assert (param.tolist(), param.grad.tolist()) == ([-2] * 4, [2] * 4)
+
+
+def test_a_wider_gradient_is_read_before_it_is_zeroed(impl):
+    param = impl.full(1 << 24 if impl.device == "cuda" else 1 << 13, 1.0, torch.bfloat16)
+    param.grad_dtype = torch.float32
+    param.grad = torch.ones_like(param, dtype=torch.float32)
+    impl.make("SGD", [param], lr=0.5, zero_grads=True).step()
+    assert (param == 0.5).all()
+    assert not param.grad.any()

@@ -341,3 +341,22 @@ def test_each_of_many_groups_has_its_own_rate(impl, kind):
         return params
 
     assert_agrees(impl, story)
+
+
+def test_a_step_inside_autocast(impl, kind):
+    params = [impl.full(5, 2.0, dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16) * 2]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    with torch.autocast(impl.device):
+        impl.make(kind, params, lr=0.5, weight_decay=0, max_grad_norm=100.0).step()
+    assert_close(params, [torch.full_like(param, 1.5) for param in params])
+
+
+def test_a_step_on_fake_tensors_makes_fake_state():
+    with torch._subclasses.FakeTensorMode():  # As torch's memory estimators do.
+        param = nn.Parameter(torch.ones(3))
+        param.grad = torch.ones(3)
+        optimizer = torch_ext_optim.AdamW([param])
+        optimizer.step()
+        optimizer.step()
+    assert optimizer.state[param]["exp_avg"].shape == (3,)

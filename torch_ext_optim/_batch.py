@@ -70,9 +70,7 @@ class Batch:
         params, grads, states = self.pick(inputs.params), self.pick(inputs.grads), self.pick(inputs.states)
         try:
             if self.wrapped:
-                grads = [
-                    None if grad is None else unwrap_grad(param, grad) for param, grad in zip(params, grads)
-                ]
+                grads = [None if grad is None else unwrap_grad(grad) for grad in grads]
                 params = list(map(unwrap, params))
             if not self._param_watch.holds(params):
                 return None

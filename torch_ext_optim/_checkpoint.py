@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._inputs import COUNT_KEY, State
+from ._inputs import State
 from ._layout import is_addressable, is_dense, same_order
 from ._master import MASTER_KEYS, MasterFormat, master_format
 from ._rules.base import Rule
@@ -116,8 +116,6 @@ def _convert(
     master: MasterFormat | None,
 ) -> State:
     check_saved(state, param, rule, master)
-    if rule.counting == "saved" and COUNT_KEY in state and rule.slots[-1] not in state:
-        raise Misfit(f"its state lacks {rule.slots[-1]}")
     dtypes = dict.fromkeys(own_keys, torch.float32 if master else param.dtype)
     if master:
         dtypes[master.key] = master.saved_dtype

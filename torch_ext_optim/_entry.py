@@ -133,7 +133,7 @@ def inspect_param(
         raise Misfit("it or its state is a lazy conjugate view: call resolve_conj() first")
 
     slots = {key: unwrap(tensor) for key, tensor in present.items() if tensor.layout is torch.strided}
-    local_grad = None if grad is None else unwrap_grad(param, grad)
+    local_grad = None if grad is None else unwrap_grad(grad)
     entry = Entry(index, group, setup, param, master, unwrap(param), local_grad, slots)
     _check_memory(entry)
     return entry

@@ -108,10 +108,9 @@ class GradWriteCheck:
         for job in plan.jobs:
             if not job.batch.addressable:
                 return False
-            if job.batch.wrapped:
-                pairs = zip(job.batch.pick(inputs.params), job.batch.pick(inputs.grads))
-                if not all(grad is None or unwraps_to_view(param, grad) for param, grad in pairs):
-                    return False
+            given = job.batch.pick(inputs.grads) if job.batch.wrapped else ()
+            if not all(grad is None or unwraps_to_view(grad) for grad in given):
+                return False
         addresses = [
             0 if grad is None else grad.data_ptr() for operands in gathered for grad in operands.grads
         ]

@@ -49,6 +49,13 @@ def repeats_elements(tensor: Tensor) -> bool:
     return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape))
 
 
+def without_repeats(tensor: Tensor) -> Tensor:
+    """A view that has each memory location of an expanded tensor once."""
+    if tensor.layout is not torch.strided or not repeats_elements(tensor):
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
 def extent(tensor: Tensor) -> int:
     """The bytes from the start of the first element to the end of the last."""
     if tensor.is_contiguous():

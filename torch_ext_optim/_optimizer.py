@@ -118,7 +118,14 @@ class FusedOptimizer(torch.optim.Optimizer):
     def set_master_weights(self, weights: Iterable[Tensor]) -> None:
         """Set every parameter and its master from full-precision weights, in the same order."""
         master_weights = self._stepper.options.master_weights
-        _weights.import_weights(self._params(), list(weights), self.state, master_weights, self._describe)
+        rules = [
+            rule
+            for group in self.param_groups
+            for rule in [self._read_group(group)[0]] * len(group["params"])
+        ]
+        _weights.import_weights(
+            self._params(), list(weights), rules, self.state, master_weights, self._describe
+        )
 
     # The step is a few launches already. Tracing it would only recompile whenever a scheduler moves.
     @torch._disable_dynamo
@@ -136,8 +143,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         scaling = Scaling(
             getattr(self, "grad_scale", None), found_inf if isinstance(found_inf, Tensor) else None
         )
-        with torch.set_grad_enabled(False):
-            self._stepper.step(self._step_inputs(), scaling)
+        self._stepper.step(self._step_inputs(), scaling)
         return loss
 
     def _is_differentiable(self) -> bool:
@@ -232,7 +238,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         own = {"options": asdict(self._stepper.options), "skipped_steps": self.skipped_steps}
         if self.shard_group is not None:
             own["shard_group"] = _Shared(self.shard_group)
-        state = defaultdict(dict, without_unstarted(self.state))
+        started = without_unstarted(self.state)
+        state = (
+            self.state if all(map(is_, started.values(), self.state.values())) else defaultdict(dict, started)
+        )
         return {**super().__getstate__(), "state": state, _PICKLE_KEY: own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -72,7 +72,7 @@ def missing_slots(state: Mapping[str, Any], param: Tensor, rule: Rule, master: M
         if value is None:
             additions[key] = torch.zeros_like(param, dtype=dtype)
         elif value.layout is not torch.strided:  # torch's SGD keeps sparse buffers.
-            additions[key] = value.to_dense().to(dtype or value.dtype)
+            additions[key] = torch.empty_like(param, dtype=dtype or value.dtype).copy_(value.to_dense())
         elif dtype not in (None, value.dtype):
             additions[key] = value.to(dtype)
     return additions
@@ -95,7 +95,9 @@ def without_unstarted(states: Mapping[Any, Any]) -> dict[Any, Any]:
 
     def started(state: Any) -> bool:
         buffer = state.get("momentum_buffer") if isinstance(state, dict) else None
-        return buffer is None or buffer not in _private_counts or bool(_private_counts[buffer])
+        return (
+            buffer is None or buffer not in _private_counts or bool(_private_counts[buffer] or buffer.any())
+        )
 
     return {
         owner: state if started(state) else {k: v for k, v in state.items() if k != "momentum_buffer"}

@@ -1,5 +1,8 @@
 """The one step behind every optimizer and functional call."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
@@ -12,7 +15,7 @@ from ._inputs import Controls, GradWrite, StepInputs
 from ._options import Options
 from ._plan import Plan, build_plan, explain_routes
 from ._routing import Route, Router
-from ._unwrap import local
+from ._unwrap import local, misplaced_grads
 
 
 class Stepper:
@@ -24,7 +27,15 @@ class Stepper:
         self._write_check = GradWriteCheck()
 
     def step(self, inputs: StepInputs, scaling: Scaling) -> None:
-        """Call with autograd off. All that can fail comes before the first write."""
+        with torch.set_grad_enabled(False), torch._C._DisableAutocast():
+            self._step(inputs, scaling)
+
+    def _step(self, given: StepInputs, scaling: Scaling) -> None:
+        """All that can fail comes before the first write."""
+        # Before planning, which each rank does in its own time: these collectives must match up.
+        inputs = _replacing_misplaced(
+            given, lambda param, grad: grad.redistribute(placements=param.placements)
+        )
         capturing = cuda.is_capturing()
         plan = self._plan
         gathered = plan.gather(inputs) if plan else None
@@ -38,7 +49,7 @@ class Stepper:
         wanted: GradWrite = (
             "zero" if self.options.zero_grads else "keep" if scaling.scale is None else "unscale"
         )
-        in_pass = wanted == "keep" or self._write_check.allows(plan, gathered, inputs)
+        in_pass = wanted == "keep" or (inputs is given and self._write_check.allows(plan, gathered, inputs))
         grad_write: GradWrite = wanted if in_pass else "keep"
         for job, operands in zip(plan.jobs, gathered):
             job.runner.stage(operands, inputs.hypers, grad_write)
@@ -46,10 +57,12 @@ class Stepper:
 
         for job, operands in zip(plan.jobs, gathered):
             job.runner.update(operands, inputs.hypers, controls)
-        self._finish(plan, gathered, inputs, controls._replace(grad_write=wanted), in_pass)
+        self._finish(plan, gathered, given, controls._replace(grad_write=wanted), in_pass)
 
     def explain(self, inputs: StepInputs) -> list[Route]:
-        return explain_routes(inputs, self.options, self._router)
+        return explain_routes(
+            _replacing_misplaced(inputs, lambda param, grad: None), self.options, self._router
+        )
 
     def _replan(self, inputs: StepInputs, capturing: bool) -> tuple[Plan, list[Operands]]:
         self._plan = None
@@ -100,6 +113,16 @@ class Stepper:
             increment_version(_stepped(operands.params, operands))
             if job.batch.wrapped:
                 increment_version(_stepped(job.batch.pick(inputs.params), operands))
+
+
+def _replacing_misplaced(inputs: StepInputs, replacement: Callable[[Any, Any], Tensor | None]) -> StepInputs:
+    misplaced = misplaced_grads(inputs.params, inputs.grads)
+    if not misplaced:
+        return inputs
+    grads = list(inputs.grads)
+    for index in misplaced:
+        grads[index] = replacement(inputs.params[index], grads[index])
+    return inputs._replace(grads=grads)
 
 
 def _stepped(params: list[Tensor], operands: Operands) -> list[Tensor]:

@@ -31,10 +31,20 @@ def unwrap(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def unwrap_grad(param: Any, grad: Any) -> Tensor:
+def misplaced_grads(params: list[Any], grads: list[Any]) -> list[int]:
+    """The indices of DTensor gradients that are placed unlike their parameters, such as partial sums."""
+    module = sys.modules.get("torch.distributed.tensor")
+    if module is None or module.DTensor not in map(type, grads):
+        return []
+    return [
+        index
+        for index, (param, grad) in enumerate(zip(params, grads))
+        if is_dtensor(grad) and is_dtensor(param) and grad.placements != param.placements
+    ]
+
+
+def unwrap_grad(grad: Tensor) -> Tensor:
     """The gradient's values, matching `unwrap(param)`. It may be a copy, and sparse COO stays sparse."""
-    if is_dtensor(grad) and grad.placements != param.placements:
-        grad = grad.redistribute(placements=param.placements)
     grad = local(grad)
     if grad.is_sparse and not grad.is_complex():
         return grad.coalesce()
@@ -43,8 +53,6 @@ def unwrap_grad(param: Any, grad: Any) -> Tensor:
     return unwrap(grad.resolve_conj())
 
 
-def unwraps_to_view(param: Any, grad: Any) -> bool:
-    """Whether writing to `unwrap_grad(param, grad)` writes to the gradient."""
-    if is_dtensor(grad):
-        return bool(grad.placements == param.placements)
-    return grad.layout is torch.strided and not grad.is_conj()
+def unwraps_to_view(grad: Tensor) -> bool:
+    """Whether writing to `unwrap_grad(grad)` writes to the gradient."""
+    return grad.layout is torch.strided and not local(grad).is_conj()

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from ._inputs import State
+from ._inputs import COUNT_KEY, State
 from ._master import master_format
-from ._state import Misfit, check_like_param
+from ._rules.base import Rule
+from ._state import Misfit, check_like_param, count_on, missing_slots
 from ._unwrap import local
 
 
@@ -33,6 +34,7 @@ def export_weights(
 def import_weights(
     params: list[Tensor],
     weights: list[Tensor],
+    rules: list[Rule],
     states: MutableMapping[Tensor, State],
     master_weights: bool,
     describe: Callable[[int], str],
@@ -53,13 +55,17 @@ def import_weights(
         except Misfit as misfit:
             raise ValueError(f"Cannot set {describe(index)}: {misfit}") from None
 
-    for param, weight in zip(params, weights):
+    for param, weight, rule in zip(params, weights, rules):
         master = master_format(param, master_weights)
         if master is None:
             param.copy_(weight)
             continue
         rounded, rest = master.encode(local(weight).to(param.device, torch.float32))
         state = states.setdefault(param, {})
+        if (
+            rule.counting == "saved" and COUNT_KEY not in state
+        ):  # torch takes Adam's state to be whole or empty.
+            state.update({COUNT_KEY: count_on(param.device, 0), **missing_slots(state, param, rule, master)})
         if state.get(master.key) is None:  # Otherwise written in place, where a CUDA graph will look.
             state[master.key] = torch.empty_like(param, dtype=master.saved_dtype)
         local(state[master.key]).view(master.dtype).copy_(rest)

@@ -160,6 +160,10 @@ def _step(
     rule, hyper = reading
     columns = {key: column for key, column in optional_columns.items() if column is not None}
     _check_arguments({"params": params, "grads": grads, **columns}, group, may_be_new=not rule.required_keys)
+    if options.zero_grads and UPDATE_KEY in columns:
+        written = {update.data_ptr() for update in columns[UPDATE_KEY]} - {0}
+        if any(not grad.is_sparse and grad.data_ptr() in written for grad in grads):
+            raise ValueError("zero_grads=True would erase updates that are written over the gradients")
     if cuda.is_capturing():
         cuda.refuse_host_tensors(group)
     states: list[State | None] = [dict(zip(columns, row)) for row in zip(*columns.values())]
@@ -173,10 +177,7 @@ def _step(
     describe: Callable[[int], str] = "params[{}]".format
     setup = GroupSetup(rule, len(params), sync_free=True, writes_updates=UPDATE_KEY in columns)
     stepper = _stepper_for(options, rule, (len(params), id(params[0]) if params else None))
-    with torch.no_grad():
-        stepper.step(
-            StepInputs([setup], [hyper], list(params), list(grads), states, describe, adopt), Scaling()
-        )
+    stepper.step(StepInputs([setup], [hyper], list(params), list(grads), states, describe, adopt), Scaling())
     return stepper.monitor.last_norm(params)
 
 

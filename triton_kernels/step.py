@@ -112,6 +112,8 @@ def _update_block(
     for index in tl.static_range(len(state_addresses)):
         store(state_addresses[index], span, new_states[index], STATE, ACCESS)
     if GRAD_WRITE == "zero":
+        # Zeros depend on no load, so Triton may give an element to another warp than the one that reads it.
+        tl.debug_barrier()
         store(grad_address, span, tl.zeros_like(grad), GRAD, ACCESS)
     if GRAD_WRITE == "unscale":
         store(grad_address, span, raw_grad * tl.load(own + tables.UNSCALE), GRAD, ACCESS)

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._batch import Operands, picker
 from .._entry import Entry
 from .._inputs import Controls, GradWrite
-from .._layout import arithmetic_dtype, widest_dtype
+from .._layout import arithmetic_dtype, is_addressable, widest_dtype, without_repeats
 from .._options import Options
 from .._rules import ops
 from .._rules.base import Hyper, Scalar, is_zero
@@ -46,7 +46,9 @@ class ForeachRunner(Runner):
         self._device = first.param.device
         self._arithmetic = arithmetic_dtype(first.param.dtype)
         self._dtypes = {first.param.dtype, first.grad_dtype, *(slot.dtype for slot in first.slots.values())}
-        self._on_device = first.counts_on_device
+        self._on_device = first.counts_on_device or (
+            first.count is not None and not is_addressable(first.count)
+        )
         self._limit: int | None = CPU_BLOCK if first.param.is_cpu else DEVICE_BLOCK
         if not first.addressable:  # A subclass may not support slicing.
             self._limit = None
@@ -263,6 +265,7 @@ def write_grads(grads: list[Tensor], controls: Controls, mixed: bool = False) ->
             torch._foreach_zero_(same_kind)
     elif controls.grad_write == "unscale" and controls.unscale is not None:
         factor = controls.unscale if controls.skip is None else controls.unscale.masked_fill(controls.skip, 1)
+        grads = list(map(without_repeats, grads))
         # Widened first: the factor may be too small for fp16.
         unscaled = [
             grad.to(torch.promote_types(grad.dtype, torch.float32)) * factor.to(grad.device) for grad in grads
