@@ -94,3 +94,12 @@ def test_bad_arguments_are_named(arguments, capsys):
     with pytest.raises(SystemExit):
         command_line.main(arguments)
     assert arguments[1] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_contender_that_overwrites_its_gradients_harms_no_other():
+    def vandal(task):
+        return contenders.Built(torch.optim.SGD(task.params), lambda: task.params[0].grad.fill_(1))
+
+    entered = [contenders.Contender("vandal", vandal), *contenders.core_contenders(CPU)]
+    results = run_case(Case("small", "SGD", "fp32"), [(64,)], entered, CPU, 2)["results"]
+    assert [name for name, result in results.items() if not result["right"]] == ["vandal"]

@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
         help="such as torch.compile, which is slow to start",
     )
     add("--device", help="default: cuda if there is one, otherwise cpu")
-    add("--rounds", type=int, default=9, help="turns that each contender gets (default: 9)")
+    add("--rounds", type=int, default=7, help="turns that each contender gets (default: 7)")
     add("--json", type=Path, metavar="FILE", help="write the results, with hardware and versions")
     add("--chart", type=Path, metavar="FILE", help="draw the results (needs matplotlib)")
     return parser
@@ -68,7 +68,14 @@ def main(argv: list[str] | None = None) -> None:
     except (ValueError, ImportError, OSError) as error:
         parser.error(str(error))
     results = suites.run(
-        shapes, args.optimizers or optimizers, args.modes or modes, contenders, device, args.rounds, args.json
+        shapes,
+        args.optimizers or optimizers,
+        args.modes or modes,
+        contenders,
+        device,
+        args.rounds,
+        args.json,
+        brief=not (args.optimizers or args.modes),
     )
     if args.chart and results["cases"]:
         from . import charts

@@ -44,10 +44,8 @@ class Tensors:
         self.case, self.device = case, device
         self.weights = [torch.empty(shape, dtype=case.dtype, device=device) for shape in shapes]
         self.grads = list(map(torch.empty_like, self.weights))
-        # torch's clipping rewrites the gradients, after which ours would have nothing to clip.
-        self.spare_grads = (
-            list(map(torch.empty_like, self.weights)) if case.mode in ("clip", "changing") else []
-        )
+        # Some contenders overwrite their gradients, to clip them or as scratch. Those get these.
+        self.spare_grads = list(map(torch.empty_like, self.weights))
         generator = torch.Generator(device).manual_seed(0)
         for weight, grad in zip(self.weights, self.grads):
             weight.normal_(0, 0.02, generator=generator)
@@ -67,8 +65,7 @@ class Tensors:
 
     def reset(self) -> None:
         torch._foreach_copy_(_samples(self.weights), self._start)
-        if self.spare_grads:
-            torch._foreach_copy_(self.spare_grads, self.grads)
+        torch._foreach_copy_(self.spare_grads, self.grads)
 
     def is_right(self) -> bool:
         error = (_joined(_samples(self.weights)) - self._expected).norm() / (
@@ -94,8 +91,7 @@ class Entrant:
         tensors.reset()
         self.contender = contender
         self._params: list[Tensor] = [torch.nn.Parameter(weight) for weight in tensors.weights]
-        rewrites = case.mode == "clip" and not contender.is_ours
-        self._set_grads(tensors.spare_grads if rewrites else tensors.grads)
+        self._set_grads(tensors.grads if contender.is_ours else tensors.spare_grads)
         self._next_grads = (
             itertools.cycle([tensors.spare_grads, tensors.grads]) if case.mode == "changing" else None
         )

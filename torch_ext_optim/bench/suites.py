@@ -43,7 +43,7 @@ def benchmark(
     modes: Sequence[str] = ("fp32",),
     peers: bool = False,
     device: str | torch.device | None = None,
-    rounds: int = 9,
+    rounds: int = 7,
 ) -> dict[str, Any]:
     """Time steps on random tensors shaped like a model's trainable parameters. The model is not touched.
 
@@ -92,6 +92,7 @@ def run(
     device: torch.device,
     rounds: int,
     json_path: Path | None = None,
+    brief: bool = False,
 ) -> dict[str, Any]:
     for given, known in ((optimizers, OPTIMIZERS), (modes, MODES)):
         if not set(given) <= set(known):
@@ -111,6 +112,8 @@ def run(
             for parts in product(workloads, optimizers, modes)
             if parts[0] not in results["skipped"]
         ]
+        if brief:  # Adam runs the same code as AdamW.
+            cases = [case for case in cases if case.optimizer != "Adam" or case.mode == "fp32"]
         for number, case in enumerate(cases, 1):
             _show_progress(f"[{number}/{len(cases)}] timing {case.workload} {case.optimizer} {case.mode}")
             results["cases"].append(run_case(case, workloads[case.workload], contenders, device, rounds))
