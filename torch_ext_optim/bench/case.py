@@ -65,6 +65,9 @@ class Tensors:
 
     def reset(self) -> None:
         torch._foreach_copy_(_samples(self.weights), self._start)
+        self.refill_spare_grads()
+
+    def refill_spare_grads(self) -> None:
         torch._foreach_copy_(self.spare_grads, self.grads)
 
     def is_right(self) -> bool:
@@ -103,6 +106,7 @@ class Entrant:
         )
         self.first_step = measure.time_alone(self.built.step, tensors.device)
         for _ in range(_CHECKED_STEPS - 1):
+            tensors.refill_spare_grads()
             later_step = measure.time_alone(self.built.step, tensors.device)
         self.is_right = tensors.is_right()
         self.burst = max(1 if tensors.device.type == "cpu" else 3, round(_BURST_SECONDS / later_step))

@@ -14,19 +14,16 @@ _OURS, _THEIRS = "#0b6bcb", "#9aa4af"
 
 def draw_bars(cases: Sequence[Record], device: str, path: Path) -> None:
     """A panel for each case, with the fastest contender on top."""
-    columns = min(len(cases), 2 if len(cases) <= 4 else 5)
+    columns = min(len(cases), 2 if len(cases) == 4 else 5)
     rows = -(-len(cases) // columns)
     height = 0.9 + 0.2 * max(len(case["results"]) for case in cases)
-    figure = Figure(figsize=(5 * columns, height * rows + 0.3), layout="constrained")
+    figure = Figure(figsize=(4 * columns, height * rows + 0.3), layout="constrained")
     figure.suptitle(f"Milliseconds a step on {device} (shorter is faster)")
     for index, case in enumerate(cases, 1):
         axes = figure.add_subplot(rows, columns, index)
         results = sorted(case["results"].items(), key=lambda item: -item[1]["wall_ms"])
         times = [result["wall_ms"] for _, result in results]
-        names = [
-            name if result["right"] or result["differs"] else f"{name} ({remark(result)})"
-            for name, result in results
-        ]
+        names = [f"{name} (wrong)" if remark(result) == "WRONG RESULT" else name for name, result in results]
         # A few very slow bars would flatten the rest, so they run off the edge.
         limit = min(times[0], 8 * times[-1])
         colours = [_OURS if name.startswith("ours") else _THEIRS for name in names]

@@ -67,7 +67,12 @@ def _gpu_bandwidth(results: Results) -> str:
     run = results["gpu-core"]
     large = [case for case in run["cases"] if case["elements"] >= 1e8 and case["mode"] != "changing"]
     copy = run["machine"]["copy_gb_per_s"]
-    return _grid({"cases": large}, lambda case: f"{report.gb_per_s(case, 'ours') / copy:.1%}")
+
+    def cell(case: Record) -> str:
+        ours = case["results"]["ours"]
+        return " / ".join(f"{case['bytes'] / ours[key] / 1e6 / copy:.0%}" for key in ("device_ms", "wall_ms"))
+
+    return _grid({"cases": large}, cell)
 
 
 def _gpu_costs(results: Results) -> str:
@@ -115,7 +120,7 @@ def _headline(results: Results) -> str:
         cases = {
             c["workload"]: c for c in results[file]["cases"] if (c["optimizer"], c["mode"]) == ("AdamW", mode)
         }
-        rows.append([title, *(_ratio(cases[workload], "ours", over) for workload in workloads)])
+        rows.append([title, *(_ratio(cases[w], "ours", over) if w in cases else "-" for w in workloads)])
     return _markdown(rows)
 
 
@@ -156,6 +161,7 @@ TABLES: dict[str, Callable[[Results], str]] = {
         },
         lambda case: _ratio(case, "ours foreach", "torch foreach"),
     ),
+    "cpu-sweep": lambda r: _contenders(r["cpu-sweep"]),
     "gpu-peers": lambda r: _contenders(r["gpu-peers"]),
     "cpu": lambda r: _grid(r["cpu-core"], lambda case: _ratio(case, "ours", "torch default"), machine=True),
     "cpu-fused": lambda r: _grid(r["cpu-core"], lambda case: _ratio(case, "ours fused", "torch fused")),
@@ -184,7 +190,7 @@ def main() -> None:
     for page, text in refreshed_pages(root).items():
         page.write_text(text, encoding="utf-8")
     results = load_results(root)
-    for name, draw in (("gpu-peers", charts.draw_bars), ("gpu-sweep", charts.draw_sweeps)):
+    for name, draw in (("gpu-peers", charts.draw_bars), ("cpu-sweep", charts.draw_sweeps)):
         draw(
             results[name]["cases"],
             results[name]["machine"]["device"],

@@ -37,7 +37,7 @@ def speed_up(case: Record, name: str, over: str) -> float | None:
 
 
 def remark(result: Record) -> str:
-    return result["differs"] or ("" if result["right"] else "WRONG RESULT")
+    return result["differs"] or {True: "", False: "WRONG RESULT", None: "result not checked"}[result["right"]]
 
 
 def number(value: float | None, pattern: str = "{:.3g}") -> str:
