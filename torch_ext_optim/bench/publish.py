@@ -91,13 +91,18 @@ def _gpu_costs(results: Results) -> str:
 
 
 def _contenders(run: Record) -> str:
-    """Milliseconds a step, a row for each contender."""
+    """Milliseconds a step, a row for each contender. Device time follows in brackets."""
     cases = run["cases"]
+
+    def cell(result: Record | None) -> str:
+        device = f" ({number(result['device_ms'])})" if result and result["device_ms"] else ""
+        return number(result["wall_ms"] if result else None) + device
+
     rows = [["ms a step", *(_TITLES.get(case["workload"], case["workload"]) for case in cases), ""]]
     for name in dict.fromkeys(name for case in cases for name in case["results"]):
         found = [case["results"].get(name) for case in cases]
         remarks = sorted({report.remark(result) for result in found if result} - {""})
-        rows.append([name, *(number(result and result["wall_ms"]) for result in found), ", ".join(remarks)])
+        rows.append([name, *map(cell, found), ", ".join(remarks)])
     left_out = "".join(f"\n- {line}" for line in report.left_out_lines(run))
     return _markdown(rows, run["machine"]) + (f"\n{left_out}" if left_out else "")
 
