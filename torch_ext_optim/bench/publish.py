@@ -125,7 +125,7 @@ def _headline(results: Results) -> str:
         cases = {
             c["workload"]: c for c in results[file]["cases"] if (c["optimizer"], c["mode"]) == ("AdamW", mode)
         }
-        rows.append([title, *(_ratio(cases[w], "ours", over) if w in cases else "-" for w in workloads)])
+        rows.append([title, *(_ratio(cases[workload], "ours", over) for workload in workloads)])
     return _markdown(rows)
 
 
