@@ -1,5 +1,6 @@
 """What a user installs."""
 
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -37,8 +38,9 @@ def test_the_public_surface():
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installs_and_runs_outside_the_checkout(source, tmp_path):
-    for module in ("pip", "setuptools"):
-        pytest.importorskip(module)
+    # Found and not imported: setuptools fails to import after pip.
+    if not all(map(importlib.util.find_spec, ("pip", "setuptools"))):
+        pytest.skip("needs pip and setuptools")
     project, site = tmp_path / "project", tmp_path / "site"
     shutil.copytree(
         ROOT, project, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info")
