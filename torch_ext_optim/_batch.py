@@ -1,6 +1,7 @@
 """Parameters that are updated together, and the test that they are still as they were planned."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -9,8 +10,11 @@ from torch import Tensor
 from ._entry import Entry
 from ._inputs import COUNT_KEY, StepInputs
 from ._layout import addresses, is_addressable
+from ._snapshot import Snapshot, take_snapshot
 from ._unwrap import needs_unwrapping, unwrap, unwrap_grad
 from ._watch import Watch, signature
+
+SNAPSHOT_FROM = 96  # Tensors. Below this, a snapshot's fixed cost outweighs what it saves.
 
 
 class Operands(NamedTuple):
@@ -44,13 +48,12 @@ class Batch:
         self.pick = picker([entry.index for entry in entries])
         self.wrapped = any(needs_unwrapping(entry.source, entry.grad) for entry in entries)
         self.addressable = first.addressable
-        self._keys = first.keys
 
         def watch(column: list[Tensor]) -> Watch:
             return Watch(list(map(signature, column)), addresses(column) if self.addressable else None)
 
-        self._param_watch = watch([entry.param for entry in entries])
-        self._slot_watches = [watch([entry.slots[key] for entry in entries]) for key in first.keys]
+        self._watches = [watch([entry.param for entry in entries])]
+        self._watches += [watch([entry.slots[key] for entry in entries]) for key in first.keys]
         # Gradients may move freely: a runner that needs their addresses reads them on every step.
         self._grad_watch = Watch(
             [signature(e.param, e.grad_dtype) if e.grad is None else signature(e.grad) for e in entries],
@@ -64,27 +67,44 @@ class Batch:
         # address alone identifies a count, and writing to it is always safe.
         self._count_memory = [count.untyped_storage() for count in counts if is_addressable(count)]
         self._count_addresses = addresses(counts) if self._count_memory else None
+        self._state_keys = (*first.keys, COUNT_KEY) if self._saves_counts else first.keys
+
+        self._snapshot: Snapshot | None = None
+        self._full_checks = 0
+        self._wants_snapshot = (
+            self.addressable
+            and len(self._count_memory) == len(counts)
+            and len(entries) * (1 + len(self._state_keys)) >= SNAPSHOT_FROM
+        )
 
     def gather(self, inputs: StepInputs) -> Operands | None:
         """This step's tensors, or None if the plan no longer fits them."""
         params, grads, states = self.pick(inputs.params), self.pick(inputs.grads), self.pick(inputs.states)
         try:
+            slots = [[state[key] for state in states] for key in self._state_keys]
+            counts = slots.pop() if self._saves_counts else self._private_counts
             if self.wrapped:
                 grads = [None if grad is None else unwrap_grad(grad) for grad in grads]
-                params = list(map(unwrap, params))
-            if not self._param_watch.holds(params):
+                params, *slots = [list(map(unwrap, column)) for column in (params, *slots)]
+            if not self._stayed(params, slots, counts):
                 return None
-            counts = [state[COUNT_KEY] for state in states] if self._saves_counts else self._private_counts
-            if self._count_addresses and addresses(counts) != self._count_addresses:
-                return None
-            # A column at a time, so that its tensors are still in the cache for each check.
-            slots = []
-            for key, watch in zip(self._keys, self._slot_watches):
-                slots.append([unwrap(s[key]) for s in states] if self.wrapped else [s[key] for s in states])
-                if not watch.holds(slots[-1]):
-                    return None
         except (KeyError, TypeError, AttributeError):  # State is gone, or is not a tensor.
             return None
         if not self._grad_watch.holds(grads):
             return None
         return Operands(params, grads, slots, counts, self._grad_watch.complete)
+
+    def _stayed(self, params: list[Tensor], slots: list[list[Tensor]], counts: list[Tensor]) -> bool:
+        """Whether all that the step writes is where and as it was planned."""
+        written = tuple(chain(params, *slots, counts if self._saves_counts else ()))
+        if self._snapshot and self._snapshot.holds(written):
+            return True
+        if not all(map(Watch.holds, self._watches, (params, *slots))):
+            return False
+        if self._count_addresses and addresses(counts) != self._count_addresses:
+            return False
+        # Ever more rarely, since a caller may bring new views of the same memory on every step.
+        self._full_checks += 1
+        if self._wants_snapshot and self._full_checks.bit_count() == 1:
+            self._snapshot = take_snapshot(written)
+        return True
