@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from support import CUDA, TRITON, assert_agrees, needs_triton, refused, run_python
+from support import CUDA, TRITON, assert_agrees, everything, needs_triton, refused, run_python
 from torch import nn
 
 import torch_ext_optim
@@ -90,12 +90,13 @@ def broken_compiler(monkeypatch):
     link = cuda.CudaLink if CUDA else interpreter.InterpreterLink
     bind = link.bind
 
-    def fail_on_bf16(self, kernel, programs, args, constants, options):
-        if str(constants.get("PARAM")) == "bf16":  # A later batch, after one that compiles.
+    def fail_late(self, kernel, programs, args, constants, options):
+        # A later batch or a later step, after one that compiles.
+        if str(constants.get("PARAM")) == "bf16" or constants.get("GRAD_WRITE") == "unscale":
             raise RuntimeError("Failed to find C compiler")
         return bind(self, kernel, programs, args, constants, options)
 
-    monkeypatch.setattr(link, "bind", fail_on_bf16)
+    monkeypatch.setattr(link, "bind", fail_late)
     monkeypatch.setattr(_routing, "AUTO_TRITON_DEVICE", TRITON.device)
 
 
@@ -111,6 +112,25 @@ def test_auto_warns_once_and_carries_on_when_compiling_fails(broken_compiler, ki
             assert ["Failed to find C compiler" in str(warning.message) for warning in caught] == [True]
             assert all("C compiler" in route.reason for route in optimizer.explain())
         return params[:1]
+
+    assert_agrees(TRITON, story)
+
+
+@needs_triton
+def test_auto_carries_on_when_a_later_step_fails_to_compile(broken_compiler, kind):
+    def story(side):
+        params = [side.param(9)]
+        optimizer = side.make(kind, params, **({} if side.is_truth else {"backend": "auto", "fused": True}))
+        side.train(optimizer, params, 2)
+        side.give_grads(params)
+        if side.is_truth:
+            params[0].grad /= 4
+            optimizer.step()
+        else:
+            optimizer.grad_scale = torch.full((), 4.0, device=side.device)
+            with pytest.warns(UserWarning, match="Failed to find C compiler"):
+                optimizer.step()
+        return [*everything(optimizer), params[0].grad]
 
     assert_agrees(TRITON, story)
 

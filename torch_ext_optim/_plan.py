@@ -6,8 +6,9 @@ from itertools import repeat
 from operator import is_
 from typing import NamedTuple
 
+from ._backends.aten import AtenRunner
 from ._backends.base import CompileError, Runner
-from ._backends.foreach import AtenRunner, ForeachRunner
+from ._backends.foreach import ForeachRunner
 from ._backends.sparse import SparseRunner
 from ._batch import Batch, Operands, picker
 from ._entry import Entry, inspect_param, slot_keys
@@ -50,6 +51,7 @@ class Plan:
             Job(Batch(members), _make_runner(members, options), sharding_of(members[0].source))
             for members in batches.values()
         ]
+        self.wrapped = any(job.batch.wrapped for job in self.jobs)
 
     def gather(self, inputs: StepInputs) -> list[Operands] | None:
         """Each job's tensors for this step, or None if the plan is stale."""

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ._backends import cuda
+from ._backends.base import CompileError
 from ._backends.foreach import write_grads
 from ._batch import Operands
 from ._gradients import GradientMonitor, GradWriteCheck, Scaling
-from ._inputs import Controls, GradWrite, StepInputs
+from ._inputs import GradWrite, StepInputs
 from ._options import Options
 from ._plan import Plan, build_plan, explain_routes
 from ._routing import Route, Router
@@ -32,32 +33,51 @@ class Stepper:
 
     def _step(self, given: StepInputs, scaling: Scaling) -> None:
         """All that can fail comes before the first write."""
-        # Before planning, which each rank does in its own time: these collectives must match up.
-        inputs = _replacing_misplaced(
-            given, lambda param, grad: grad.redistribute(placements=param.placements)
-        )
-        capturing = cuda.is_capturing()
-        plan = self._plan
-        gathered = plan.gather(inputs) if plan else None
-        if plan is None or gathered is None:
-            plan, gathered = self._replan(inputs, capturing)
-        if self.options.needs_norm or scaling.scale is not None or scaling.found_inf is not None:
-            self._settle_monitor(inputs, capturing)
-        if capturing:
-            self._prepare_capture(plan, gathered)
-
+        inputs, plan, capturing = given, self._plan, cuda.is_capturing()
+        gathered = plan.gather(given) if plan and not plan.wrapped else None
+        if gathered is None:  # So there may be DTensors.
+            # Before planning, which each rank does in its own time: these collectives must match up.
+            inputs = _replacing_misplaced(
+                given, lambda param, grad: grad.redistribute(placements=param.placements)
+            )
+            gathered = plan.gather(inputs) if plan and plan.wrapped else None
         wanted: GradWrite = (
             "zero" if self.options.zero_grads else "keep" if scaling.scale is None else "unscale"
         )
-        in_pass = wanted == "keep" or (inputs is given and self._write_check.allows(plan, gathered, inputs))
-        grad_write: GradWrite = wanted if in_pass else "keep"
-        for job, operands in zip(plan.jobs, gathered):
-            job.runner.stage(operands, inputs.hypers, grad_write)
-        controls = self.monitor.controls(plan, gathered, scaling, grad_write)
+        while True:
+            if plan is None or gathered is None:
+                plan, gathered = self._replan(inputs, capturing)
+            if self.options.needs_norm or scaling.scale is not None or scaling.found_inf is not None:
+                self._settle_monitor(inputs, capturing)
+            if capturing:
+                self._prepare_capture(plan, gathered)
+            in_pass = wanted == "keep" or (
+                inputs is given and self._write_check.allows(plan, gathered, inputs)
+            )
+            grad_write: GradWrite = wanted if in_pass else "keep"
+            if self._stage(plan, gathered, inputs, grad_write):
+                break
+            plan = None
 
+        controls = self.monitor.controls(plan, gathered, scaling, grad_write)
         for job, operands in zip(plan.jobs, gathered):
             job.runner.update(operands, inputs.hypers, controls)
-        self._finish(plan, gathered, given, controls._replace(grad_write=wanted), in_pass)
+        if wanted != "keep":
+            grads = [grad for grad in given.grads if grad is not None]
+            if not in_pass:
+                write_grads(list(map(local, grads)), controls._replace(grad_write=wanted), mixed=True)
+            increment_version(grads)
+        _mark_written(plan, gathered, given)
+
+    def _stage(self, plan: Plan, gathered: list[Operands], inputs: StepInputs, grad_write: GradWrite) -> bool:
+        """False if a kernel variant that is new to this step does not compile, so that the plan is void."""
+        try:
+            for job, operands in zip(plan.jobs, gathered):
+                job.runner.stage(operands, inputs.hypers, grad_write)
+        except CompileError as error:
+            self._router.give_up_triton(error.device, str(error))
+            return False
+        return True
 
     def explain(self, inputs: StepInputs) -> list[Route]:
         return explain_routes(
@@ -97,22 +117,16 @@ class Stepper:
                 raise RuntimeError(f"A CUDA graph would not replay the update of the parameters on {device}")
         cuda.keep_for_replays(plan, self.monitor.norm, self.monitor.skipped)
 
-    def _finish(
-        self, plan: Plan, gathered: list[Operands], inputs: StepInputs, controls: Controls, in_pass: bool
-    ) -> None:
-        """Rewrite the gradients if the update could not, and tell autograd about the raw writes."""
-        if controls.grad_write != "keep":
-            grads = [grad for grad in inputs.grads if grad is not None]
-            if not in_pass:
-                write_grads(list(map(local, grads)), controls, mixed=True)
-            increment_version(grads)
-        for job, operands in zip(plan.jobs, gathered):
-            if inputs.setups[0].writes_updates:
-                increment_version(operands.slots[-1])
-                continue
-            increment_version(_stepped(operands.params, operands))
-            if job.batch.wrapped:
-                increment_version(_stepped(job.batch.pick(inputs.params), operands))
+
+def _mark_written(plan: Plan, gathered: list[Operands], inputs: StepInputs) -> None:
+    """Tell autograd about the raw writes."""
+    for job, operands in zip(plan.jobs, gathered):
+        if inputs.setups[0].writes_updates:
+            increment_version(operands.slots[-1])
+            continue
+        increment_version(_stepped(operands.params, operands))
+        if job.batch.wrapped:
+            increment_version(_stepped(job.batch.pick(inputs.params), operands))
 
 
 def _replacing_misplaced(inputs: StepInputs, replacement: Callable[[Any, Any], Tensor | None]) -> StepInputs:

@@ -9,6 +9,8 @@ from .._batch import Operands
 from .._inputs import Controls, GradWrite
 from .._rules.base import Hyper
 
+_LARGEST_OFFSET = 1 << 40  # Bytes. No gradient lies further into its storage.
+
 
 class CompileError(RuntimeError):
     def __init__(self, device: torch.device, cause: Exception) -> None:
@@ -32,5 +34,9 @@ class Runner(ABC):
         """Advance the counts, the state and the weights of the parameters that have a gradient."""
 
 
-def freed_gradient_error() -> RuntimeError:
-    return RuntimeError("Cannot step: the storage of a gradient has been freed")
+def refuse_freed(grads: list[Tensor], starts: list[int]) -> None:
+    """`starts` are their addresses. A view of freed storage has only its offset for one."""
+    if min(starts, default=_LARGEST_OFFSET) < _LARGEST_OFFSET and any(
+        start == grad.storage_offset() * grad.itemsize and grad.numel() for grad, start in zip(grads, starts)
+    ):
+        raise RuntimeError("Cannot step: the storage of a gradient has been freed")

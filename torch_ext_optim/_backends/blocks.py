@@ -1,34 +1,66 @@
-"""Cut parallel lists of tensors into blocks of bounded size, and pack a block into one tensor."""
+"""Cut parallel lists of tensors into blocks of bounded size."""
 
+import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._layout import is_dense
+
 Columns = list[list[Tensor]]
 
 
-def blocks(columns: Columns, limit: int | None) -> Iterator[tuple[Sequence[int], Columns]]:
-    """Yield (positions, columns) with at most `limit` elements a column.
+@dataclass(frozen=True, eq=False)
+class Form:
+    """How a working copy of a tensor is laid out. Equal forms are one object, which hashes fast."""
 
-    Small tensors travel together. A large one travels alone, as views.
-    """
+    shape: torch.Size
+    strides: tuple[int, ...] | None  # None if contiguous.
+    size: int
+
+
+def form_of(tensor: Tensor) -> Form:
+    # Ops between tensors whose elements are in different orders are several times slower.
+    return _form(tensor.shape, None if tensor.is_contiguous() or not is_dense(tensor) else tensor.stride())
+
+
+@functools.lru_cache(maxsize=4096)
+def _form(shape: torch.Size, strides: tuple[int, ...] | None) -> Form:
+    return Form(shape, strides, shape.numel())
+
+
+class Block(NamedTuple):
+    rows: slice  # Where its tensors come from in the lists that were cut.
+    columns: Columns
+    forms: Sequence[Form]
+
+
+def blocks(columns: Columns, forms: Sequence[Form], limit: int | None) -> Iterator[Block]:
+    """At most `limit` elements a column. Small tensors travel together, and a large one alone, as views."""
+
+    def between(start: int, stop: int) -> Block:
+        return Block(slice(start, stop), [column[start:stop] for column in columns], forms[start:stop])
+
     if limit is None:
-        yield range(len(columns[0])), columns
+        yield Block(slice(None), columns, forms)
         return
     start = filled = 0
-    for position, size in enumerate(map(Tensor.numel, columns[0])):
-        if filled + size > limit and position > start:
-            yield range(start, position), [column[start:position] for column in columns]
-            start, filled = position, 0
-        if size > limit:
-            for piece in _pieces([column[position] for column in columns], limit):
-                yield (position,), [[tensor] for tensor in piece]
-            start = position + 1
-        else:
-            filled += size
-    if start < len(columns[0]):
-        yield range(start, len(columns[0])), [column[start:] for column in columns]
+    for row, form in enumerate(forms):
+        filled += form.size
+        if filled <= limit:
+            continue
+        if row > start:
+            yield between(start, row)
+        start, filled = row, form.size
+        if form.size > limit:
+            for piece in _pieces([column[row] for column in columns], limit):
+                yield Block(slice(row, row + 1), [[tensor] for tensor in piece], [form_of(piece[0])])
+            start, filled = row + 1, 0
+    if start < len(forms):
+        yield between(start, len(forms))
 
 
 def _pieces(tensors: Sequence[Tensor], limit: int) -> Iterator[Sequence[Tensor]]:
@@ -42,13 +74,3 @@ def _pieces(tensors: Sequence[Tensor], limit: int) -> Iterator[Sequence[Tensor]]
     cuts = -(-first.size(dim) // longest)
     for piece in zip(*(tensor.tensor_split(cuts, dim) for tensor in tensors)):
         yield from _pieces(piece, limit)
-
-
-def pack(tensors: list[Tensor]) -> Tensor:
-    """The tensors' elements in one tensor. A lone tensor is returned itself, not a copy."""
-    return tensors[0] if len(tensors) == 1 else torch._utils._flatten_dense_tensors(tensors)
-
-
-def unpack(packed: Tensor, like: list[Tensor]) -> list[Tensor]:
-    """Views of a packed tensor, shaped as the tensors that went in."""
-    return [packed] if len(like) == 1 else torch._utils._unflatten_dense_tensors(packed, like)

@@ -14,16 +14,17 @@ from torch import Tensor
 from .._batch import Operands, picker
 from .._entry import Entry
 from .._inputs import Controls, GradWrite
-from .._layout import arithmetic_dtype, is_addressable, widest_dtype, without_repeats
+from .._layout import addresses, arithmetic_dtype, is_addressable, widest_dtype, without_repeats
 from .._options import Options
 from .._rules import ops
-from .._rules.base import Hyper, Scalar, is_zero
-from .base import Runner, freed_gradient_error
-from .blocks import Columns, blocks, pack, unpack
-from .scratch import CPU_BLOCK, Packed, Scratch
+from .._rules.base import Hyper, Packed, Scalar, is_zero
+from .base import Runner, refuse_freed
+from .blocks import Block, Columns, Form, blocks, form_of
+from .scratch import CPU_BLOCK, Scratch
 
 DEVICE_BLOCK = 1 << 25
 _NOT_FIRST = 2.0  # The count for a rule that keeps none.
+_SPARE, _OLD = -1, -2  # Scratch columns that are no operand's.
 
 
 class Context(NamedTuple):
@@ -52,6 +53,9 @@ class ForeachRunner(Runner):
         self._limit: int | None = CPU_BLOCK if first.param.is_cpu else DEVICE_BLOCK
         if not first.addressable:  # A subclass may not support slicing.
             self._limit = None
+        self._forms = [form_of(entry.param) for entry in entries]
+        self._pooled = first.param.is_cpu and first.addressable
+        self._lends_spare = self._pooled and self._rule.uses_spare and first.path != "aten"
         self._checks_grads = first.addressable and first.path != "sparse"
         # Tensor ops would take over a microsecond for each count. `Batch` vouches for the addresses.
         self._count_cells = [
@@ -62,29 +66,32 @@ class ForeachRunner(Runner):
 
     def stage(self, operands: Operands, hypers: list[Hyper], grad_write: GradWrite) -> None:
         if self._checks_grads:
-            grads = _present(operands)
-            if not all(map(Tensor.data_ptr, grads)) and any(g.numel() and not g.data_ptr() for g in grads):
-                raise freed_gradient_error()
+            grads = operands.present_grads()
+            refuse_freed(grads, addresses(grads))
 
     def sum_squares(self, operands: Operands) -> Tensor:
-        grads, widest = _present(operands), widest_dtype(self._device)
+        forms = [form for form, grad in zip(self._forms, operands.grads) if grad is not None]
+        return self._sum_squares(operands.present_grads(), forms)
+
+    def _sum_squares(self, grads: list[Tensor], forms: list[Form]) -> Tensor:
+        widest = widest_dtype(self._device)
         if not grads:
             return torch.zeros((), dtype=widest, device=self._device)
-        if self._device.type != "cpu":
-            return self._sum_squares(grads, widest)
-        total = self._sum_squares(grads, arithmetic_dtype(grads[0].dtype))
-        # Finite gradients can overflow fp32 when squared, and must not pass for infinite ones.
-        return self._sum_squares(grads, widest) if total.isinf() else total
-
-    def _sum_squares(self, grads: list[Tensor], dtype: torch.dtype) -> Tensor:
-        widest = widest_dtype(self._device)
         if self._device.type == "cuda":  # Its norm kernel widens as it reads.
-            return torch.stack(torch._foreach_norm(grads, 2, dtype)).square().sum()
-        sums = []
-        for _, (block,) in blocks([grads], self._limit):
-            values = Scratch(block).load(1, block, dtype).whole.reshape(-1)
-            sums.append(torch.dot(values, values))
-        return torch.stack(sums).sum(dtype=widest)
+            return torch.stack(torch._foreach_norm(grads, 2, widest)).square().sum()
+
+        def summed_as(dtype: torch.dtype) -> Tensor:
+            sums = []
+            for block in blocks([grads], forms, self._limit):
+                values = Scratch(block, self._pooled).load(1, block.columns[0], dtype).whole.reshape(-1)
+                sums.append(torch.dot(values, values))
+            return torch.stack(sums).sum(dtype=widest)
+
+        if self._device.type != "cpu":
+            return summed_as(widest)
+        total = summed_as(arithmetic_dtype(grads[0].dtype))
+        # Finite gradients can overflow fp32 when squared, and must not pass for infinite ones.
+        return summed_as(widest) if total.isinf() else total
 
     def update(self, operands: Operands, hypers: list[Hyper], controls: Controls) -> None:
         columns = [operands.params, operands.grads, *operands.slots]
@@ -97,12 +104,13 @@ class ForeachRunner(Runner):
             return
         context = self._context(hypers[self._group], controls)
         if context.skip is None and controls.skip is not None and controls.skip.item():
-            write_grads(_present(operands), controls)
+            write_grads(operands.present_grads(), controls)
             if self._writes_updates:
                 torch._foreach_zero_(columns[-1])
             return
         for members, count in self._advance_counts(positions, operands.counts, context.skip):
-            self._update_members(list(map(picker(members), columns)), count, context)
+            pick = picker(members)
+            self._update_members(list(map(pick, columns)), pick(self._forms), count, context)
 
     def _context(self, hyper: Hyper, controls: Controls) -> Context:
         def here(value: Scalar) -> Scalar:
@@ -112,10 +120,11 @@ class ForeachRunner(Runner):
                 return value.item()
             return value.to(self._device, widest_dtype(self._device)).reshape(())
 
-        first, second, third, fourth = map(here, hyper.own)
-        hyper = hyper._replace(
-            lr=here(hyper.lr), weight_decay=here(hyper.weight_decay), own=(first, second, third, fourth)
-        )
+        if set(map(type, hyper.flat())) != {float}:
+            lr, weight_decay, first, second, third, fourth = map(
+                here, (hyper.lr, hyper.weight_decay, *hyper.own)
+            )
+            hyper = hyper._replace(lr=lr, weight_decay=weight_decay, own=(first, second, third, fourth))
         factor: Scalar | None = None
         for control in (controls.unscale, controls.clip):
             if control is not None:
@@ -135,7 +144,7 @@ class ForeachRunner(Runner):
                 torch._foreach_add_(counts, 1.0)
             else:
                 torch._foreach_add_(counts, (~skip).float(), alpha=1.0)
-            yield positions, pack(counts).reshape(-1).to(widest_dtype(self._device))
+            yield positions, torch._utils._flatten_dense_tensors(counts).to(widest_dtype(self._device))
         else:
             cells = picker(positions)(self._count_cells)
             advanced = [cell.value + 1 for cell in cells]
@@ -150,37 +159,37 @@ class ForeachRunner(Runner):
             for count, members in by_count.items():
                 yield members, count
 
-    def _update_members(self, columns: Columns, count: Scalar, context: Context) -> None:
-        direct = self._works_in_place(context)
-        for positions, block in blocks(columns, self._block_limit(context)):
-            own = count[positions[0] : positions[-1] + 1] if isinstance(count, Tensor) else count
-            if direct:
-                self._update_in_place(block, own, context)
-            else:
-                self._update_through_copies(block, own, context)
-            write_grads(block[1], context.controls)
+    def _update_members(self, columns: Columns, forms: list[Form], count: Scalar, context: Context) -> None:
+        update = self._update_in_place if self._works_in_place(context) else self._update_through_copies
+        for block in blocks(columns, forms, self._block_limit(context)):
+            update(block, count[block.rows] if isinstance(count, Tensor) else count, context)
+            write_grads(block.columns[1], context.controls)
 
     def _block_limit(self, context: Context) -> int | None:
+        if self._pooled and self._limit and not self._lends_spare and self._works_in_place(context):
+            return 2 * self._limit  # With no scratch, twice as much fits in the cache.
         return self._limit
 
     def _works_in_place(self, context: Context) -> bool:
         return self._dtypes == {self._arithmetic} and context.skip is None and not self._writes_updates
 
-    def _update_in_place(self, block: Columns, count: Scalar, context: Context) -> None:
-        weights, grads, *states = block
-        self._apply(weights, self._conditioned(grads, context), states, count, context.hyper)
+    def _update_in_place(self, block: Block, count: Scalar, context: Context) -> None:
+        weights, grads, *states = block.columns
+        spare = Scratch(block, pooled=True).reserve(_SPARE, self._arithmetic) if self._lends_spare else None
+        self._apply(weights, self._conditioned(grads, context), states, count, context.hyper, spare)
 
-    def _update_through_copies(self, block: Columns, count: Scalar, context: Context) -> None:
+    def _update_through_copies(self, block: Block, count: Scalar, context: Context) -> None:
         """Widen, compute, and round once on the way back. A skipped step stores the old values."""
-        skip, hyper, scratch, last = context.skip, context.hyper, Scratch(block[0]), len(block) - 1
+        skip, hyper, columns, last = context.skip, context.hyper, block.columns, len(block.columns) - 1
+        scratch = Scratch(block, self._pooled)
 
         def load(column: int, dtype: torch.dtype = self._arithmetic) -> Packed:
-            return scratch.load(column, block[column], dtype, copy=skip is not None)
+            return scratch.load(column, columns[column], dtype, copy=skip is not None)
 
         def store(column: int, packed: Packed, new: Tensor) -> None:
-            tensors = block[column]
+            tensors = columns[column]
             if skip is not None:
-                packed = scratch.load(-1, tensors, tensors[0].dtype)
+                packed = scratch.load(_OLD, tensors, tensors[0].dtype)
                 new = torch.where(skip, packed.whole, new.to(packed.whole.dtype))
             if new is not packed.whole:
                 packed.whole.copy_(new)
@@ -188,30 +197,33 @@ class ForeachRunner(Runner):
                 torch._foreach_copy_(tensors, packed.views)
 
         def as_list(whole: Tensor) -> list[Tensor]:
-            return unpack(whole, block[0]) if isinstance(count, Tensor) else [whole]
+            return scratch.split(whole) if isinstance(count, Tensor) else [whole]
 
-        grads = self._conditioned(as_list(scratch.load(1, block[1], self._arithmetic).whole), context)
+        grads = self._conditioned(as_list(scratch.load(1, columns[1], self._arithmetic).whole), context)
         states = {column: load(column) for column in range(2, 2 + len(self._rule.slots))}
         state_lists = [as_list(state.whole) for state in states.values()]
+        spare = None
+        if self._lends_spare:
+            room = scratch.reserve(_SPARE, self._arithmetic).whole
+            spare = Packed(room, as_list(room))
         if self._master:
-            param, stored = load(0, block[0][0].dtype), load(last, self._master.dtype)
+            param, stored = load(0, columns[0][0].dtype), load(last, self._master.dtype)
             weight = self._master.decode(param.whole, stored.whole)
-            self._apply(as_list(weight), grads, state_lists, count, hyper)
+            self._apply(as_list(weight), grads, state_lists, count, hyper, spare)
             rounded, rest = self._master.encode(weight)
             store(0, param, rounded)
             store(last, stored, rest)
         elif self._writes_updates:
             weight, shrink = load(0).whole, _shrink(hyper)
             update = torch.zeros_like(weight) if is_zero(shrink) else weight * -shrink
-            self._rule.apply(
-                as_list(update), _penalised(grads, as_list(weight), hyper), state_lists, hyper, count
-            )
-            torch._foreach_copy_(
-                block[last], unpack(update if skip is None else update.masked_fill_(skip, 0), block[last])
-            )
+            grads = _penalised(grads, as_list(weight), hyper)
+            self._rule.apply(as_list(update), grads, state_lists, hyper, count, spare)
+            if skip is not None:
+                update.masked_fill_(skip, 0)
+            torch._foreach_copy_(columns[last], scratch.split(update))
         else:
             param = load(0)
-            self._apply(as_list(param.whole), grads, state_lists, count, hyper)
+            self._apply(as_list(param.whole), grads, state_lists, count, hyper, spare)
             store(0, param, param.whole)
         for column, state in states.items():
             store(column, state, state.whole)
@@ -228,34 +240,19 @@ class ForeachRunner(Runner):
         return grads
 
     def _apply(
-        self, weights: list[Tensor], grads: list[Tensor], states: Columns, count: Scalar, hyper: Hyper
+        self,
+        weights: list[Tensor],
+        grads: list[Tensor],
+        states: Columns,
+        count: Scalar,
+        hyper: Hyper,
+        spare: Packed | None,
     ) -> None:
         grads = _penalised(grads, weights, hyper)
         shrink = _shrink(hyper)
         if not is_zero(shrink):
             ops.scale_(weights, 1 - shrink)
-        self._rule.apply(weights, grads, states, hyper, count)
-
-
-class AtenRunner(ForeachRunner):
-    """`fused=True` on a CPU. ATen's ops check nothing, so only regular entries may come here."""
-
-    def _works_in_place(self, context: Context) -> bool:
-        if self._conditions(context):
-            return super()._works_in_place(context)
-        return len(self._dtypes) == 1 and not self._master and all(map(self._rule.aten_handles, self._dtypes))
-
-    def _block_limit(self, context: Context) -> int | None:
-        makes_temporaries = self._conditions(context) or not self._works_in_place(context)
-        return self._limit if makes_temporaries or context.controls.grad_write != "keep" else None
-
-    def _conditions(self, context: Context) -> bool:
-        return context.grad_factor not in (None, 1.0) or self._max_grad_value is not None
-
-    def _apply(
-        self, weights: list[Tensor], grads: list[Tensor], states: Columns, count: Scalar, hyper: Hyper
-    ) -> None:
-        self._rule.apply_aten(weights, grads, states, hyper, float(count))
+        self._rule.apply(weights, grads, states, hyper, count, spare)
 
 
 def write_grads(grads: list[Tensor], controls: Controls, mixed: bool = False) -> None:
@@ -272,10 +269,6 @@ def write_grads(grads: list[Tensor], controls: Controls, mixed: bool = False) ->
         ]
         for grad, values in zip(grads, unscaled):
             grad.copy_(values)
-
-
-def _present(operands: Operands) -> list[Tensor]:
-    return operands.grads if operands.complete else [grad for grad in operands.grads if grad is not None]
 
 
 def _shrink(hyper: Hyper) -> Scalar:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from .._batch import Operands
 from .._rules.base import Scalar, is_zero
-from .blocks import Columns
+from .blocks import Columns, Form, form_of
 from .foreach import Context, ForeachRunner
 
 
@@ -12,22 +12,21 @@ class SparseRunner(ForeachRunner):
     """Takes coalesced COO gradients."""
 
     def sum_squares(self, operands: Operands) -> Tensor:
-        values = [grad.values() for grad in operands.grads if grad is not None]
-        return super().sum_squares(operands._replace(grads=values, complete=True))
+        values = [grad.values() for grad in operands.present_grads()]
+        return self._sum_squares(values, list(map(form_of, values)))
 
-    def _update_members(self, columns: Columns, count: Scalar, context: Context) -> None:
+    def _update_members(self, columns: Columns, forms: list[Form], count: Scalar, context: Context) -> None:
         moves_every_row = self._rule.slots or self._writes_updates or not is_zero(context.hyper.weight_decay)
         for position, (param, grad, *slots) in enumerate(zip(*columns)):
             own = count[position : position + 1] if isinstance(count, Tensor) else count
             if moves_every_row:
-                super()._update_members(
-                    [[tensor] for tensor in (param, grad.to_dense(), *slots)], own, context
-                )
+                self._update_dense([param, grad.to_dense(), *slots], own, context)
                 continue
             index = tuple(grad.indices())
             rows = [tensor[index] for tensor in (param, *slots)]
-            super()._update_members(
-                [[tensor] for tensor in (rows[0], grad.values(), *rows[1:])], own, context
-            )
+            self._update_dense([rows[0], grad.values(), *rows[1:]], own, context)
             for tensor, updated in zip((param, *slots), rows):
                 tensor[index] = updated
+
+    def _update_dense(self, tensors: list[Tensor], count: Scalar, context: Context) -> None:
+        super()._update_members([[tensor] for tensor in tensors], [form_of(tensors[0])], count, context)

@@ -17,7 +17,7 @@ from .. import triton_kernels
 from .._batch import Operands
 from .._entry import Entry
 from .._inputs import UPDATE_KEY, Controls, GradWrite
-from .._layout import arithmetic_dtype
+from .._layout import addresses, arithmetic_dtype
 from .._options import Options
 from .._rules.base import Hyper
 from ..triton_kernels import tables
@@ -25,7 +25,7 @@ from ..triton_kernels.formats import FORMATS
 from ..triton_kernels.norm import norm_kernel
 from ..triton_kernels.prepare import prepare_kernel
 from ..triton_kernels.step import update_kernel
-from .base import CompileError, Runner, freed_gradient_error
+from .base import CompileError, Runner, refuse_freed
 from .cuda import CudaLink
 from .interpreter import InterpreterLink
 
@@ -120,21 +120,19 @@ class TritonRunner(Runner):
         if grad_write not in self._updates:
             self._bind_update(grad_write)
         if operands.complete:
-            addresses = list(map(Tensor.data_ptr, operands.grads))
+            starts = addresses(operands.grads)
         else:
-            addresses = [_NO_GRAD if grad is None else grad.data_ptr() for grad in operands.grads]
+            starts = [_NO_GRAD if grad is None else grad.data_ptr() for grad in operands.grads]
         packed_hypers = self._pack_hypers(hypers)
-        if self._uploaded is None or addresses != self._uploaded[0]:
-            if not all(addresses) and any(
-                size and not address for size, address in zip(self._sizes, addresses)
-            ):
-                raise freed_gradient_error()
-            self._packed_addresses = self._pack_addresses(*addresses)
+        if self._uploaded is None or starts != self._uploaded[0]:
+            grads = operands.present_grads()
+            refuse_freed(grads, starts if operands.complete else addresses(grads))
+            self._packed_addresses = self._pack_addresses(*starts)
         elif packed_hypers == self._uploaded[1] and not self._link.captured:
             return
         self._uploaded = None  # In case the upload fails.
         self._link.upload(self._inputs, self._packed_addresses + packed_hypers)
-        self._uploaded = addresses, packed_hypers
+        self._uploaded = starts, packed_hypers
 
     def sum_squares(self, operands: Operands) -> Tensor:
         self._norm(*self._norm_args)

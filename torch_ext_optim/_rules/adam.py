@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import ops
-from .base import Hyper, Rule, Scalar, read_scalar
+from .base import Hyper, Packed, Rule, Scalar, read_scalar
 
 
 class AdamRule(Rule):
@@ -15,6 +15,7 @@ class AdamRule(Rule):
     sparse_refusal = "Adam does not support sparse gradients, please consider SparseAdam instead"
     required_keys = ("step", "exp_avg", "exp_avg_sq")
     counting = "saved"
+    uses_spare = True
 
     def __init__(self, amsgrad: bool) -> None:
         self.amsgrad = amsgrad
@@ -27,6 +28,7 @@ class AdamRule(Rule):
         states: list[list[Tensor]],
         hyper: Hyper,
         count: Scalar,
+        spare: Packed | None,
     ) -> None:
         beta1, beta2, eps, eps_hat = hyper.own
         means, squares = states[:2]
@@ -37,8 +39,7 @@ class AdamRule(Rule):
             torch._foreach_maximum_(states[2], squares)
         # Scaling eps and the step size saves dividing every element by the correction.
         root_correction2 = (1 - beta2**count) ** 0.5
-        roots = list(torch._foreach_sqrt(states[-1]))
-        ops.shift_(roots, eps if eps_hat else eps * root_correction2)
+        roots = ops.shifted_roots(states[-1], eps if eps_hat else eps * root_correction2, spare)
         ops.add_ratios_(targets, means, roots, -hyper.lr * root_correction2 / (1 - beta1**count))
 
     def apply_aten(

@@ -23,11 +23,19 @@ class Hyper(NamedTuple):
         return (self.lr, self.weight_decay, self.decoupled, self.maximize, *self.own)
 
 
+class Packed(NamedTuple):
+    """A list of tensors in one run of memory, so that one op can work on them all."""
+
+    whole: Tensor
+    views: list[Tensor]
+
+
 class Rule(ABC):
     """One variant of an optimizer. Variants are singletons, compared by identity."""
 
     kernel: ClassVar[str]  # The module in `triton_kernels` with the same formula.
     sparse_refusal: ClassVar[str | None] = None
+    uses_spare: ClassVar[bool] = False
 
     slots: tuple[str, ...]  # The state tensors that are shaped like the parameter.
     required_keys: tuple[str, ...] = ()  # State that holds any of these must hold them all.
@@ -42,11 +50,12 @@ class Rule(ABC):
         states: list[list[Tensor]],
         hyper: Hyper,
         count: Scalar,
+        spare: Packed | None,
     ) -> None:
         """Advance `states` and add the weights' change to `targets`.
 
         Weight decay and `maximize` are already applied. `count` is this step's number, from 1:
-        a float, or a vector with one value a tensor.
+        a float, or a vector with one value a tensor. `spare` is room for a temporary like `targets`.
         """
 
     @abstractmethod

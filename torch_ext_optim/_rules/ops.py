@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .base import Scalar
+from .base import Packed, Scalar
+
+_FEW = 64  # Tensors. Up to here, a loop in Python costs less than a second foreach op.
 
 
 def _operand(coefficient: Scalar, tensors: list[Tensor]) -> Any:
@@ -34,6 +36,20 @@ def shift_(tensors: list[Tensor], amount: Scalar) -> None:
         torch._foreach_add_(tensors, operand)
 
 
+def shifted_roots(tensors: list[Tensor], amount: Scalar, spare: Packed | None) -> list[Tensor]:
+    if spare is None or isinstance(amount, Tensor):
+        roots = list(torch._foreach_sqrt(tensors))
+        shift_(roots, amount)
+        return roots
+    if len(tensors) == 1:
+        torch.sqrt(tensors[0], out=spare.whole)
+    else:  # Together they are large enough for all threads.
+        torch._foreach_copy_(spare.views, tensors)
+        spare.whole.sqrt_()
+    spare.whole.add_(amount)
+    return spare.views
+
+
 def plus_scaled(tensors: list[Tensor], others: list[Tensor], factor: Scalar) -> list[Tensor]:
     if isinstance(factor, Tensor):
         return list(torch._foreach_add(tensors, scaled(others, factor)))
@@ -45,6 +61,18 @@ def add_scaled_(tensors: list[Tensor], others: list[Tensor], factor: Scalar) -> 
         torch._foreach_add_(tensors, scaled(others, factor))
     else:
         torch._foreach_add_(tensors, others, alpha=factor)
+
+
+def accumulate_(tensors: list[Tensor], decay: Scalar, others: list[Tensor], gain: Scalar) -> None:
+    """tensors = decay * tensors + gain * others"""
+    # A subclass may not support `out=`.
+    loops = len(tensors) <= _FEW and type(tensors[0]) is type(others[0]) is Tensor and tensors[0].is_cpu
+    if loops and isinstance(decay, float) and isinstance(gain, float) and gain == 1:
+        for tensor, other in zip(tensors, others):
+            torch.add(other, tensor, alpha=decay, out=tensor)
+    else:
+        scale_(tensors, decay)
+        add_scaled_(tensors, others, gain)
 
 
 def add_squares_(tensors: list[Tensor], others: list[Tensor], factor: Scalar) -> None:

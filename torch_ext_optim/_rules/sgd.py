@@ -1,5 +1,6 @@
 """SGD in tensor ops. `triton_kernels/sgd.py` is the twin."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import ops
-from .base import Hyper, Rule, Scalar, is_zero, read_scalar
+from .base import Hyper, Packed, Rule, Scalar, is_zero, read_scalar
 
 
 class SGDRule(Rule):
@@ -24,6 +25,7 @@ class SGDRule(Rule):
         states: list[list[Tensor]],
         hyper: Hyper,
         count: Scalar,
+        spare: Packed | None,
     ) -> None:
         if not states:
             ops.add_scaled_(targets, grads, -hyper.lr)
@@ -33,8 +35,7 @@ class SGDRule(Rule):
         # The first gradient enters the buffer undampened.
         past_first = (count > 1).to(count.dtype) if isinstance(count, Tensor) else count > 1
         gain = -hyper.lr if lr_in_momentum else 1 - dampening * past_first
-        ops.scale_(buffers, momentum)
-        ops.add_scaled_(buffers, grads, gain)
+        ops.accumulate_(buffers, momentum, grads, gain)
         if not nesterov:
             ops.add_scaled_(targets, buffers, 1.0 if lr_in_momentum else -hyper.lr)
         elif lr_in_momentum:
@@ -65,8 +66,16 @@ class SGDRule(Rule):
         )
 
     def aten_handles(self, dtype: torch.dtype) -> bool:
-        # Some torch releases leave most 16-bit elements as they were.
-        return dtype.itemsize > 2
+        return dtype.itemsize > 2 or _aten_steps_every_element(dtype)
+
+
+@functools.cache
+def _aten_steps_every_element(dtype: torch.dtype) -> bool:
+    """In some torch releases, 2.11 and 2.13 among them, the op leaves most 16-bit elements as they were."""
+    grad = (torch.arange(1001, device="cpu") % 7 + 1).to(dtype)
+    weight, buffer = 8 * grad, 4 * grad
+    _MOMENTUM.apply_aten([weight], [grad], [[buffer]], Hyper(1.0, 0.0, 0.0, 0.0, (0.5, 0.0, 0.0, 0.0)), 2.0)
+    return torch.equal(weight, 5 * grad) and torch.equal(buffer, 3 * grad)
 
 
 _PLAIN = SGDRule()
