@@ -8,7 +8,15 @@ import torch
 from support import assert_agrees, everything, refused
 from torch import nn
 
-from torch_ext_optim import _watch
+from torch_ext_optim import _batch, _watch
+
+
+@pytest.fixture(params=["snapshot", "native-check", "python-check"])
+def each_check(request, monkeypatch):
+    if request.param != "snapshot":
+        monkeypatch.setattr(_batch, "take_snapshot", lambda tensors: None)
+    if request.param == "python-check":
+        monkeypatch.setattr(_watch, "_native_check", lambda tensors: _watch._never)
 
 
 def slot(optimizer, param):
@@ -104,7 +112,25 @@ def swap_step_data(side, optimizer, param):
     step.data = torch.full_like(step, 40)
 
 
+def swap_contents(side, optimizer, param):
+    other = side.randn(4, 4)
+    torch.utils.swap_tensors(optimizer.state[param][slot(optimizer, param)], other)
+    return other
+
+
+def copy_on_write(side, optimizer, param):
+    return torch._lazy_clone(param.detach())
+
+
+def move_to_shared_memory(side, optimizer, param):
+    for tensor in (param, *optimizer.state[param].values()):
+        tensor.share_memory_()
+
+
 EDITS = [
+    swap_contents,
+    copy_on_write,
+    move_to_shared_memory,
     swap_data,
     swap_state_data,
     replace_state_entry,
@@ -126,11 +152,7 @@ EDITS = [
 
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])
-@pytest.mark.parametrize("shortcut", [True, False], ids=["native-check", "python-check"])
-def test_edit_takes_effect(impl, name, edit, shortcut, monkeypatch):
-    if not shortcut:
-        monkeypatch.setattr(_watch, "_native_check", lambda tensors: _watch._never)
-
+def test_edit_takes_effect(impl, name, edit, each_check):
     def story(side):
         params = [side.param(4, 4), side.param(4, 4)]
         optimizer = side.make(name, params)
@@ -166,6 +188,11 @@ def _shrink_grad(param, state):
     param.grad.data = param.grad.data[:2]
 
 
+def _free_under_an_offset_grad(param, state):
+    param.grad = param.new_ones(1028)[1024:]
+    param.grad.untyped_storage().resize_(0)
+
+
 def _shrink_param(param, state):
     param.data = param.data[:2]
     param.grad = param.grad[:2]
@@ -179,9 +206,10 @@ def _shrink_param(param, state):
         (lambda param, state: state.pop("exp_avg"), "its state lacks exp_avg"),
         (lambda param, state: state.update(exp_avg=state["exp_avg"].int()), "exp_avg has dtype torch.int32"),
         (lambda param, state: param.grad.untyped_storage().resize_(0), "gradient has been freed"),
+        (_free_under_an_offset_grad, "gradient has been freed"),
     ],
 )
-def test_tensors_that_no_longer_fit_are_refused(impl, damage, message):
+def test_tensors_that_no_longer_fit_are_refused(impl, damage, message, each_check):
     params = [impl.param(4, dtype=torch.float64), impl.param(4)]
     optimizer = impl.make("Adam", params)
     impl.train(optimizer, params, 2)

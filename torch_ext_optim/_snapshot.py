@@ -12,7 +12,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -72,8 +72,8 @@ def take_snapshot(tensors: tuple[Tensor, ...]) -> Snapshot | None:
     if layout is None or rank > len(layout.sizes):
         return None
     # A subclass with its own `__torch_function__` can answer anything.
-    unhooked = Parameter.__torch_function__
-    if not all(kind is Tensor or kind.__torch_function__ is unhooked for kind in set(map(type, tensors))):
+    kinds: set[Any] = set(map(type, tensors)) - {Tensor}
+    if any(kind.__torch_function__ is not Parameter.__torch_function__ for kind in kinds):
         return None
     return Snapshot(tensors, layout, rank)
 
@@ -145,12 +145,12 @@ def _find_layout() -> _Layout:
 
 # Each leaves the Python object in place and changes as little as it can.
 _EDITS: list[Callable[[Tensor], object]] = [
-    lambda tensor: tensor.t_(),
     lambda tensor: tensor.unsqueeze_(2),
-    lambda tensor: tensor.as_strided_((2, 1), (2, 1)),
-    lambda tensor: tensor.as_strided_((2, 2), (2, 1), 1),
+    lambda tensor: tensor.as_strided_((3, 2), (8, 2)),
+    lambda tensor: tensor.as_strided_((2, 3), (9, 2)),
+    lambda tensor: tensor.as_strided_((2, 3), (8, 2), 1),
     lambda tensor: setattr(tensor, "data", tensor.view(torch.int32)),
-    lambda tensor: setattr(tensor, "data", tensor.clone()),
+    lambda tensor: tensor.set_(tensor.untyped_storage().clone(), 0, (2, 3), (8, 2)),
     lambda tensor: setattr(tensor, "__class__", Parameter),
     lambda tensor: torch._C._set_neg(tensor, True),
     lambda tensor: tensor.untyped_storage().resize_(0),
@@ -158,7 +158,7 @@ _EDITS: list[Callable[[Tensor], object]] = [
 
 
 def _notices(edit: Callable[[Tensor], object], layout: _Layout) -> bool:
-    tensors = (torch.empty(5, dtype=torch.float32, device="cpu").as_strided_((2, 2), (2, 1)),)
+    tensors = (torch.empty(20, dtype=torch.float32, device="cpu").as_strided_((2, 3), (8, 2)),)
     snapshot = Snapshot(tensors, layout, rank=2)
     held = snapshot.holds(tensors)
     edit(tensors[0])
