@@ -1,5 +1,6 @@
 """A snapshot holds only for untouched tensors, and a step is right without one."""
 
+import ctypes
 import gc
 import random
 
@@ -133,7 +134,26 @@ def test_nothing_else_meets_the_tensor_that_spans_memory(impl):
         with mode():
             impl.train(optimizer, params)
     sizes += [value.numel() for value in gc.get_objects() if type(value) is torch.Tensor]
+    sizes += [len(value) for value in gc.get_objects() if issubclass(type(value), ctypes.Array)]
     assert 0 < max(sizes) < 1 << 40
+
+
+def test_the_execution_tracer_can_scan_a_steps_integer_tensors(tmp_path):
+    script = f"""
+import torch, torch_ext_optim
+params = [torch.zeros(2) for _ in range(40)]
+for param in params:
+    param.grad = torch.ones(2)
+optimizer = torch_ext_optim.Adam(params, lr=0.5)
+observer = torch.profiler.ExecutionTraceObserver().register_callback({str(tmp_path / "trace.json")!r})
+observer.start()
+optimizer.step()
+optimizer.step()
+observer.unregister_callback()
+print(round(params[-1][0].item(), 3), optimizer._stepper._plan.jobs[0].batch._full_checks)
+"""
+    printed = run_python("-c", script, ENABLE_PYTORCH_EXECUTION_TRACE_SAVE_INTEGRAL_TENSOR_RANGE="1")
+    assert printed.split() == ["-1.0", "1"]
 
 
 def test_steady_steps_need_no_full_check(impl, kind, monkeypatch):
@@ -166,6 +186,7 @@ def test_new_views_on_every_step_take_few_snapshots(impl, monkeypatch):
     [
         "torch.inference_mode()",
         "torch.device('meta')",
+        "[torch.set_flush_denormal(True), torch.no_grad()][1]",  # Addresses are denormal as floats.
         "torch.set_default_dtype(torch.float64) or torch.no_grad()",
         "torch.use_deterministic_algorithms(True) or torch.no_grad()",
     ],

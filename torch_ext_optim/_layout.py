@@ -16,6 +16,7 @@ def is_addressable(tensor: Tensor) -> bool:
         type(tensor).__torch_dispatch__ is _NO_DISPATCH
         and tensor.layout is torch.strided
         and tensor.device.type not in ("meta", "xla", "lazy")
+        and not torch._is_functional_tensor(tensor)
     )
 
 

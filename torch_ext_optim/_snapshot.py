@@ -18,6 +18,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from ._interception import ops_are_intercepted
+
 _WORD = 8
 _LARGEST_OBJECT = 32  # Words.
 
@@ -39,12 +41,12 @@ class _Layout(NamedTuple):
 
 
 class Snapshot:
-    """Keeps no tensor alive. The tensors must be plain memory."""
+    """Keeps no tensor alive. Made by `take_snapshot`."""
 
     def __init__(self, tensors: tuple[Tensor, ...], layout: _Layout, rank: int) -> None:
         self._kinds = set(map(type, tensors))  # Held, so that no other class can take their addresses.
         self._identities = _identities(tensors)
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with torch._C.DisableTorchFunction():
             read = _reader()
             objects = torch.frombuffer(bytearray(self._identities), dtype=torch.int64)
             impls = read(0, _indices(objects, [layout.impl]))
@@ -59,15 +61,17 @@ class Snapshot:
 
     def holds(self, tensors: tuple[object, ...]) -> bool:
         # In this order, each comparison proves that the next reads only objects that are alive.
-        if _identities(tensors) != self._identities:
+        if ops_are_intercepted() or _identities(tensors) != self._identities:
             return False
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with torch._C.DisableTorchFunction():
             read = _reader()
             return all(_as_bytes(read(0, indices)) == words for indices, words in self._links)
 
 
 def take_snapshot(tensors: tuple[Tensor, ...]) -> Snapshot | None:
-    """None if the words would not tell the whole truth about these tensors."""
+    """The tensors must be plain memory. None if their words would not tell the whole truth."""
+    if ops_are_intercepted():
+        return None
     layout, rank = _tested_layout(), max(map(Tensor.dim, tensors))
     if layout is None or rank > len(layout.sizes):
         return None
@@ -79,21 +83,22 @@ def take_snapshot(tensors: tuple[Tensor, ...]) -> Snapshot | None:
 
 
 @functools.cache
-def _memory() -> ctypes.Array[ctypes.c_char]:
-    return (ctypes.c_char * (1 << 56)).from_address(_WORD)
+def _all_words() -> type[ctypes.Array[ctypes.c_double]]:
+    return ctypes.c_double * (1 << 53)
 
 
 def _reader() -> Callable[[int, Tensor], Tensor]:
-    """Reads the words at `_indices`.
+    """Reads the words at `_indices`, from a tensor that spans memory from word 1 on.
 
-    Whatever printed or scanned the tensor behind it would crash. So it is never named or kept, and
-    callers hide it from torch's modes.
+    Whatever printed or scanned that tensor would crash. So it is never named or kept, callers hide it
+    from torch's modes, and it is of floats, since the execution tracer can scan integer tensors.
     """
-    return torch.frombuffer(_memory(), dtype=torch.int64).index_select
+    return torch.frombuffer(_all_words().from_address(_WORD), dtype=torch.float64).index_select
 
 
 def _indices(addresses: Tensor, words: Sequence[int]) -> Tensor:
-    return (addresses[:, None] // _WORD - 1 + torch.tensor(words, device="cpu")).flatten()
+    starts = addresses.view(torch.int64) // _WORD - 1  # Less one, as `_reader` leaves out word 0.
+    return (starts[:, None] + torch.tensor(words, device="cpu")).flatten()
 
 
 def _as_bytes(words: Tensor) -> bytes:
@@ -110,7 +115,7 @@ def _tested_layout() -> _Layout | None:
     if sys.implementation.name != "cpython" or sys.maxsize < 1 << 62:
         return None
     try:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+        with torch._C.DisableTorchFunction(), torch.inference_mode(False):
             layout = _find_layout()
             return layout if all(_notices(edit, layout) for edit in _EDITS) else None
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
@@ -154,6 +159,7 @@ _EDITS: list[Callable[[Tensor], object]] = [
     lambda tensor: setattr(tensor, "__class__", Parameter),
     lambda tensor: torch._C._set_neg(tensor, True),
     lambda tensor: tensor.untyped_storage().resize_(0),
+    lambda tensor: torch._lazy_clone(tensor),
 ]
 
 

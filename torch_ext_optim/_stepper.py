@@ -34,8 +34,9 @@ class Stepper:
     def _step(self, given: StepInputs, scaling: Scaling) -> None:
         """All that can fail comes before the first write."""
         inputs, plan, capturing = given, self._plan, cuda.is_capturing()
+        # A plan of plain tensors that still holds proves that there is no DTensor to look for.
         gathered = plan.gather(given) if plan and not plan.wrapped else None
-        if gathered is None:  # So there may be DTensors.
+        if gathered is None:
             # Before planning, which each rank does in its own time: these collectives must match up.
             inputs = _replacing_misplaced(
                 given, lambda param, grad: grad.redistribute(placements=param.placements)

@@ -14,6 +14,7 @@ from torch import Tensor
 from .._batch import Operands, picker
 from .._entry import Entry
 from .._inputs import Controls, GradWrite
+from .._interception import ops_are_intercepted
 from .._layout import addresses, arithmetic_dtype, is_addressable, widest_dtype, without_repeats
 from .._options import Options
 from .._rules import ops
@@ -24,6 +25,7 @@ from .scratch import CPU_BLOCK, Scratch
 
 DEVICE_BLOCK = 1 << 25
 _NOT_FIRST = 2.0  # The count for a rule that keeps none.
+_GRADS = 1  # Their column.
 _SPARE, _OLD = -1, -2  # Scratch columns that are no operand's.
 
 
@@ -54,8 +56,8 @@ class ForeachRunner(Runner):
         if not first.addressable:  # A subclass may not support slicing.
             self._limit = None
         self._forms = [form_of(entry.param) for entry in entries]
-        self._pooled = first.param.is_cpu and first.addressable
-        self._lends_spare = self._pooled and self._rule.uses_spare and first.path != "aten"
+        self._plain_cpu = self._pooled = first.param.is_cpu and first.addressable
+        self._uses_spare = self._rule.uses_spare and first.path != "aten"
         self._checks_grads = first.addressable and first.path != "sparse"
         # Tensor ops would take over a microsecond for each count. `Batch` vouches for the addresses.
         self._count_cells = [
@@ -65,6 +67,7 @@ class ForeachRunner(Runner):
         ]
 
     def stage(self, operands: Operands, hypers: list[Hyper], grad_write: GradWrite) -> None:
+        self._pooled = self._plain_cpu and not ops_are_intercepted()
         if self._checks_grads:
             grads = operands.present_grads()
             refuse_freed(grads, addresses(grads))
@@ -83,7 +86,7 @@ class ForeachRunner(Runner):
         def summed_as(dtype: torch.dtype) -> Tensor:
             sums = []
             for block in blocks([grads], forms, self._limit):
-                values = Scratch(block, self._pooled).load(1, block.columns[0], dtype).whole.reshape(-1)
+                values = Scratch(block, self._pooled).load(_GRADS, block.columns[0], dtype).whole.reshape(-1)
                 sums.append(torch.dot(values, values))
             return torch.stack(sums).sum(dtype=widest)
 
@@ -163,10 +166,10 @@ class ForeachRunner(Runner):
         update = self._update_in_place if self._works_in_place(context) else self._update_through_copies
         for block in blocks(columns, forms, self._block_limit(context)):
             update(block, count[block.rows] if isinstance(count, Tensor) else count, context)
-            write_grads(block.columns[1], context.controls)
+            write_grads(block.columns[_GRADS], context.controls)
 
     def _block_limit(self, context: Context) -> int | None:
-        if self._pooled and self._limit and not self._lends_spare and self._works_in_place(context):
+        if self._plain_cpu and self._limit and not self._uses_spare and self._works_in_place(context):
             return 2 * self._limit  # With no scratch, twice as much fits in the cache.
         return self._limit
 
@@ -175,7 +178,9 @@ class ForeachRunner(Runner):
 
     def _update_in_place(self, block: Block, count: Scalar, context: Context) -> None:
         weights, grads, *states = block.columns
-        spare = Scratch(block, pooled=True).reserve(_SPARE, self._arithmetic) if self._lends_spare else None
+        spare = None
+        if self._uses_spare and self._pooled:
+            spare = Scratch(block, pooled=True).reserve(_SPARE, self._arithmetic)
         self._apply(weights, self._conditioned(grads, context), states, count, context.hyper, spare)
 
     def _update_through_copies(self, block: Block, count: Scalar, context: Context) -> None:
@@ -199,11 +204,13 @@ class ForeachRunner(Runner):
         def as_list(whole: Tensor) -> list[Tensor]:
             return scratch.split(whole) if isinstance(count, Tensor) else [whole]
 
-        grads = self._conditioned(as_list(scratch.load(1, columns[1], self._arithmetic).whole), context)
+        grads = self._conditioned(
+            as_list(scratch.load(_GRADS, columns[_GRADS], self._arithmetic).whole), context
+        )
         states = {column: load(column) for column in range(2, 2 + len(self._rule.slots))}
         state_lists = [as_list(state.whole) for state in states.values()]
         spare = None
-        if self._lends_spare:
+        if self._uses_spare and self._pooled:
             room = scratch.reserve(_SPARE, self._arithmetic).whole
             spare = Packed(room, as_list(room))
         if self._master:

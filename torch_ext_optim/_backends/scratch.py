@@ -28,7 +28,7 @@ _pool = _CpuPool()
 
 
 class Scratch:
-    """`pooled` is for plain CPU tensors, in a block of at most `CPU_BLOCK` elements."""
+    """`pooled` is for at most `CPU_BLOCK` elements of CPU memory, while no op is intercepted."""
 
     def __init__(self, block: Block, pooled: bool) -> None:
         self._like, self._forms, self._pooled = block.columns[0], block.forms, pooled
@@ -36,14 +36,18 @@ class Scratch:
         if pooled:
             if _pool.views > _MAX_VIEWS:
                 _pool.by_forms, _pool.views = {}, 0
-            self._packed = _pool.by_forms.setdefault(tuple(block.forms), self._packed)
+            known = _pool.by_forms.setdefault(tuple(block.forms), self._packed)
+            if known is self._packed:
+                _pool.views += len(block.forms)  # A key takes room even if it never gets a view.
+            self._packed = known
 
     def load(self, column: int, tensors: list[Tensor], dtype: torch.dtype, copy: bool = False) -> Packed:
         """The tensors as `dtype`, until this column is loaded again.
 
         A lone tensor that has the dtype is returned itself, unless `copy` is set.
         """
-        if len(tensors) == 1 and (not self._pooled or (tensors[0].dtype is dtype and not copy)):
+        needs_copy = copy or tensors[0].dtype is not dtype
+        if len(tensors) == 1 and not (needs_copy and self._pooled):
             whole = tensors[0].to(dtype, copy=copy)
             return Packed(whole, [whole])
         packed = self.reserve(column, dtype)
@@ -54,7 +58,8 @@ class Scratch:
         """Room for a column, holding anything."""
         key = column, dtype
         if key not in self._packed:
-            with torch.inference_mode(False):
+            # Plain tensors, whatever the block's are: any later step may get them.
+            with torch.inference_mode(False), torch._C.DisableTorchFunction():
                 whole = self._allocate(key)
                 views = self._views(whole)
             self._packed[key] = Packed(views[0] if len(views) == 1 else whole, views)

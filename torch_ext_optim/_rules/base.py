@@ -26,7 +26,7 @@ class Hyper(NamedTuple):
 class Packed(NamedTuple):
     """A list of tensors in one run of memory, so that one op can work on them all."""
 
-    whole: Tensor
+    whole: Tensor  # Flat, or for a list of one, that one.
     views: list[Tensor]
 
 

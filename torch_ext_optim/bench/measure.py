@@ -1,5 +1,6 @@
 """Clocks and counters. Times are in seconds."""
 
+import os
 import statistics
 from collections.abc import Callable
 from itertools import accumulate
@@ -67,8 +68,13 @@ def device_time(step: Step, host_seconds: float, repeats: int = 5) -> float:
     return statistics.median(times)
 
 
+def _quieten_profiler() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs each start and stop, over the progress line.
+
+
 def count_launches(step: Step) -> int | None:
     """Kernels, not counting copies. None where the profiler cannot see the GPU."""
+    _quieten_profiler()
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         step()
         torch.cuda.synchronize()
@@ -84,6 +90,7 @@ def peak_extra_bytes(step: Step, device: torch.device) -> int | None:
         return torch.cuda.max_memory_allocated(device) - before
     if device.type != "cpu":
         return None
+    _quieten_profiler()
     with torch.autograd.profiler.profile(profile_memory=True) as profiler:
         step()
     results: Any = profiler.kineto_results

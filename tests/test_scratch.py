@@ -1,0 +1,81 @@
+"""All of a thread's optimizers share the CPU's scratch memory, and none can spoil it for another."""
+
+import pytest
+import torch
+from support import FOREACH, assert_agrees, everything
+from torch import nn
+from torch._subclasses import FakeTensorMode
+
+from torch_ext_optim._backends import scratch
+
+
+@pytest.fixture(autouse=True)
+def empty_pool(monkeypatch):
+    monkeypatch.setattr(scratch, "_pool", scratch._CpuPool())
+
+
+def two_parameters(side):
+    params = [side.param(3), side.param(2, 2)]
+    optimizer = side.make("Adam", params, **({} if side.is_truth else {"max_grad_norm": 1e9}))
+    side.train(optimizer, params)
+    return everything(optimizer)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_dry_run_on_fake_tensors_leaves_none_behind(dtype):
+    params = [FOREACH.param(3, dtype=dtype), FOREACH.param(2, 2, dtype=dtype)]
+    optimizer = FOREACH.make("Adam", params)
+    FOREACH.train(optimizer, params, 1)
+    scratch._pool.__init__()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        optimizer.step()
+    assert_agrees(FOREACH, two_parameters)
+
+
+def test_a_subclass_stays_with_its_own_optimizer():
+    def story(side):
+        results = []
+        for name in "AB":
+            subclass = type(name, (torch.Tensor,), {})
+            params = [side.randn(*shape).as_subclass(subclass) for shape in [(3,), (2, 2)]]
+            side.train(side.make("Adam", params), params)
+            results += [param.as_subclass(torch.Tensor) for param in params]
+        return results + two_parameters(side)
+
+    assert_agrees(FOREACH, story)
+
+
+def test_a_step_inside_a_transform():
+    def story(side):
+        params = [side.param(3), side.param(2, 2)]
+        optimizer = side.make("Adam", params)
+        side.train(optimizer, params, 2)
+
+        def step(value):
+            optimizer.step()
+            return value
+
+        if side.is_truth:
+            optimizer.step()
+        else:
+            torch.func.grad(step)(torch.ones(()))
+        return everything(optimizer)
+
+    assert_agrees(FOREACH, story)
+
+
+def test_ever_new_shapes_do_not_grow_the_pool(monkeypatch):
+    monkeypatch.setattr(scratch, "_MAX_VIEWS", 10)
+    table = nn.Parameter(torch.zeros(50, 2))
+    optimizer = FOREACH.make("SGD", [table], momentum=0, max_grad_norm=1.0)
+    for rows in range(1, 50):
+        table.grad = (torch.arange(50) < rows).float()[:, None].expand(50, 2).to_sparse(1)
+        optimizer.step()
+        assert 0 < len(scratch._pool.by_forms) <= 11
+
+
+def test_working_copies_keep_their_tensors_order():
+    params = [nn.Parameter(torch.ones(2, 3, 4, 5).to(memory_format=torch.channels_last)), FOREACH.param(3)]
+    FOREACH.train(FOREACH.make("Adam", params), params, 1)
+    ((spare,),) = (columns.values() for columns in scratch._pool.by_forms.values())
+    assert [view.stride() for view in spare.views] == [param.stride() for param in params]
