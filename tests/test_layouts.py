@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import ATEN, FOREACH, TRITON, assert_agrees, needs_triton, refused
+from support import ATEN, FOREACH, TRITON, assert_agrees, everything, needs_triton, refused
 from torch import nn
 
 from torch_ext_optim._backends import foreach
@@ -55,6 +55,25 @@ def test_16_bit_results_do_not_depend_on_layout(impl, layout, master_weights, mo
         optimizer.step()
         for param, value in zip(params, values):
             assert torch.equal(param.float(), value - 1.25 * (value % 7))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_many_small_tensors_of_every_layout_are_clipped_together(impl, kind, dtype):
+    def story(side):
+        arrangements = [*LAYOUTS.values()] * 8 + [LAYOUTS["contiguous"]] * 8
+        params = [nn.Parameter(arrange(side.randn(2, 3, 2, 2, dtype=dtype))) for arrange in arrangements]
+        clipping = {} if side.is_truth else {"max_grad_norm": 10.0, "max_grad_value": 0.5}
+        optimizer = side.make(kind, params, **clipping)
+        for _ in range(2):
+            side.give_grads(params)
+            given = [param.grad.clone() for param in params]
+            if side.is_truth:
+                nn.utils.clip_grad_norm_(params, 10.0)
+                nn.utils.clip_grad_value_(params, 0.5)
+            optimizer.step()
+        return everything(optimizer) + (given if side.is_truth else [param.grad for param in params])
+
+    assert_agrees(impl, story)
 
 
 def test_neighbouring_memory_is_untouched(impl, kind):

@@ -25,9 +25,6 @@ class AtenRunner(ForeachRunner):
         makes_temporaries = self._conditions(context) or not self._works_in_place(context)
         return self._limit if makes_temporaries or context.controls.grad_write != "keep" else None
 
-    def _conditions(self, context: Context) -> bool:
-        return context.grad_factor not in (None, 1.0) or self._max_grad_value is not None
-
     def _apply(
         self,
         weights: list[Tensor],

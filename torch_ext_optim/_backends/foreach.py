@@ -45,9 +45,10 @@ class ForeachRunner(Runner):
         first = entries[0]
         self._rule, self._group, self._master = first.setup.rule, first.group, first.master
         self._writes_updates = first.setup.writes_updates
-        self._max_grad_value = options.max_grad_value
         self._device = first.param.device
         self._arithmetic = arithmetic_dtype(first.param.dtype)
+        largest = torch.finfo(self._arithmetic).max
+        self._max_grad_value = options.max_grad_value and min(options.max_grad_value, largest)
         self._dtypes = {first.param.dtype, first.grad_dtype, *(slot.dtype for slot in first.slots.values())}
         self._on_device = first.counts_on_device or (
             first.count is not None and not is_addressable(first.count)
@@ -132,6 +133,8 @@ class ForeachRunner(Runner):
         for control in (controls.unscale, controls.clip):
             if control is not None:
                 factor = here(control) if factor is None else factor * here(control)
+        if not isinstance(factor, Tensor) and factor == 1:
+            factor = None
         skip = controls.skip.to(self._device) if self._on_device and controls.skip is not None else None
         return Context(hyper, factor, skip, controls)
 
@@ -169,19 +172,29 @@ class ForeachRunner(Runner):
             write_grads(block.columns[_GRADS], context.controls)
 
     def _block_limit(self, context: Context) -> int | None:
-        if self._plain_cpu and self._limit and not self._uses_spare and self._works_in_place(context):
-            return 2 * self._limit  # With no scratch, twice as much fits in the cache.
+        needs_scratch = self._uses_spare or self._conditions(context) or not self._works_in_place(context)
+        if self._plain_cpu and self._limit and not needs_scratch:
+            return 2 * self._limit  # Twice as much then fits in the cache.
         return self._limit
 
     def _works_in_place(self, context: Context) -> bool:
         return self._dtypes == {self._arithmetic} and context.skip is None and not self._writes_updates
 
+    def _conditions(self, context: Context) -> bool:
+        return context.grad_factor is not None or self._max_grad_value is not None
+
     def _update_in_place(self, block: Block, count: Scalar, context: Context) -> None:
         weights, grads, *states = block.columns
+        if self._conditions(context) and self._pooled and len(grads) > ops.FEW:
+            packed = Scratch(block, pooled=True).load(_GRADS, grads, self._arithmetic)
+            self._condition_(packed.whole, context)
+            grads = packed.views
+        else:
+            grads = self._conditioned(grads, context)
         spare = None
         if self._uses_spare and self._pooled:
             spare = Scratch(block, pooled=True).reserve(_SPARE, self._arithmetic)
-        self._apply(weights, self._conditioned(grads, context), states, count, context.hyper, spare)
+        self._apply(weights, grads, states, count, context.hyper, spare)
 
     def _update_through_copies(self, block: Block, count: Scalar, context: Context) -> None:
         """Widen, compute, and round once on the way back. A skipped step stores the old values."""
@@ -237,14 +250,18 @@ class ForeachRunner(Runner):
 
     def _conditioned(self, grads: list[Tensor], context: Context) -> list[Tensor]:
         """The gradients unscaled and clipped. The given ones are left as they are."""
-        factor = context.grad_factor
-        if factor is not None and (isinstance(factor, Tensor) or factor != 1):
-            grads = ops.scaled(grads, factor)
+        if context.grad_factor is not None:
+            grads = ops.scaled(grads, context.grad_factor)
         if self._max_grad_value is not None:
-            limit = min(self._max_grad_value, torch.finfo(self._arithmetic).max)
-            grads = list(torch._foreach_clamp_min(grads, -limit))
-            torch._foreach_clamp_max_(grads, limit)
+            grads = list(torch._foreach_clamp_min(grads, -self._max_grad_value))
+            torch._foreach_clamp_max_(grads, self._max_grad_value)
         return grads
+
+    def _condition_(self, grad: Tensor, context: Context) -> None:
+        if context.grad_factor is not None:
+            grad.mul_(context.grad_factor)
+        if self._max_grad_value is not None:
+            grad.clamp_(-self._max_grad_value, self._max_grad_value)
 
     def _apply(
         self,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .base import Packed, Scalar
 
-_FEW = 64  # Tensors. Up to here, a loop in Python costs less than a second foreach op.
+FEW = 32  # With no more tensors in a CPU block, a pass over memory costs more than a call for each.
 
 
 def _operand(coefficient: Scalar, tensors: list[Tensor]) -> Any:
@@ -41,8 +41,9 @@ def shifted_roots(tensors: list[Tensor], amount: Scalar, spare: Packed | None) -
         roots = list(torch._foreach_sqrt(tensors))
         shift_(roots, amount)
         return roots
-    if len(tensors) == 1:
-        torch.sqrt(tensors[0], out=spare.whole)
+    if len(tensors) <= FEW:
+        for tensor, view in zip(tensors, spare.views):
+            torch.sqrt(tensor, out=view)
     else:  # Together they are large enough for all threads.
         torch._foreach_copy_(spare.views, tensors)
         spare.whole.sqrt_()
@@ -66,7 +67,7 @@ def add_scaled_(tensors: list[Tensor], others: list[Tensor], factor: Scalar) -> 
 def accumulate_(tensors: list[Tensor], decay: Scalar, others: list[Tensor], gain: Scalar) -> None:
     """tensors = decay * tensors + gain * others"""
     # A subclass may not support `out=`.
-    loops = len(tensors) <= _FEW and type(tensors[0]) is type(others[0]) is Tensor and tensors[0].is_cpu
+    loops = len(tensors) <= FEW and type(tensors[0]) is type(others[0]) is Tensor and tensors[0].is_cpu
     if loops and isinstance(decay, float) and isinstance(gain, float) and gain == 1:
         for tensor, other in zip(tensors, others):
             torch.add(other, tensor, alpha=decay, out=tensor)
