@@ -1,8 +1,10 @@
 """All of a thread's optimizers share the CPU's scratch memory, and none can spoil it for another."""
 
+import platform
+
 import pytest
 import torch
-from support import FOREACH, assert_agrees, everything
+from support import FOREACH, assert_agrees, everything, run_python
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
@@ -79,3 +81,18 @@ def test_working_copies_keep_their_tensors_order():
     FOREACH.train(FOREACH.make("Adam", params), params, 1)
     ((spare,),) = (columns.values() for columns in scratch._pool.by_forms.values())
     assert [view.stride() for view in spare.views] == [param.stride() for param in params]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="concerns glibc's allocator")
+def test_temporaries_are_not_faulted_in_for_each_block():
+    script = """
+import resource, torch, torch_ext_optim
+param = torch.ones(40, 1 << 19)
+param.grad = torch.ones_like(param)
+optimizer = torch_ext_optim.SGD([param], momentum=0.9, weight_decay=0.1, nesterov=True, max_grad_norm=1.0)
+for _ in range(4):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    optimizer.step()
+print((resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) * resource.getpagesize() / param.nbytes)
+"""
+    assert float(run_python("-c", script)) < 0.2

@@ -62,9 +62,8 @@ def import_weights(
             continue
         rounded, rest = master.encode(local(weight).to(param.device, torch.float32))
         state = states.setdefault(param, {})
-        if (
-            rule.counting == "saved" and COUNT_KEY not in state
-        ):  # torch takes Adam's state to be whole or empty.
+        # torch takes Adam's state to be whole or empty.
+        if rule.counting == "saved" and COUNT_KEY not in state:
             state.update({COUNT_KEY: count_on(param.device, 0), **missing_slots(state, param, rule, master)})
         if state.get(master.key) is None:  # Otherwise written in place, where a CUDA graph will look.
             state[master.key] = torch.empty_like(param, dtype=master.saved_dtype)

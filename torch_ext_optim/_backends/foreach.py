@@ -21,7 +21,7 @@ from .._rules import ops
 from .._rules.base import Hyper, Packed, Scalar, is_zero
 from .base import Runner, refuse_freed
 from .blocks import Block, Columns, Form, blocks, form_of
-from .scratch import CPU_BLOCK, Scratch
+from .scratch import CPU_BLOCK, Scratch, keep_temporaries_mapped
 
 DEVICE_BLOCK = 1 << 25
 _NOT_FIRST = 2.0  # The count for a rule that keeps none.
@@ -69,6 +69,8 @@ class ForeachRunner(Runner):
 
     def stage(self, operands: Operands, hypers: list[Hyper], grad_write: GradWrite) -> None:
         self._pooled = self._plain_cpu and not ops_are_intercepted()
+        if self._pooled:
+            keep_temporaries_mapped()
         if self._checks_grads:
             grads = operands.present_grads()
             refuse_freed(grads, addresses(grads))

@@ -1,5 +1,6 @@
 """Working copies of a block's columns, each in one tensor."""
 
+import functools
 import threading
 from itertools import accumulate
 
@@ -25,6 +26,15 @@ class _CpuPool(threading.local):
 
 
 _pool = _CpuPool()
+
+
+@functools.cache
+def keep_temporaries_mapped() -> None:
+    """Stop each block's temporaries from faulting in anew, which can make a step three times slower.
+
+    glibc unmaps free memory beyond twice the largest allocation that it has seen freed. So free one.
+    """
+    torch.empty(4 * CPU_BLOCK, dtype=torch.float32, device="cpu")
 
 
 class Scratch:
