@@ -75,11 +75,13 @@ def idle(task):
 def test_wrong_and_missing_contenders_are_named():
     missing = contenders.Contender("missing", contenders._other("no_such_library", {"SGD": ("SGD", {})}))
     entered = [*contenders.core_contenders(CPU), contenders.Contender("idle", idle), missing]
+    entered.append(contenders.Contender("kernel", idle, needs_cuda=True))
     case = run_case(Case("small", "SGD", "fp32"), [(64,)], entered, CPU, 2)
     assert report.speed_up(case, "ours", "idle") is None
     text = report.as_text({"machine": {"copy_gb_per_s": 10}, "cases": [case]})
     assert [line.split()[0] for line in text.splitlines() if "WRONG RESULT" in line] == ["idle"]
     assert "Left out: missing, because no_such_library is not installed" in text
+    assert "Left out: kernel, because it runs only on cuda" in text
 
 
 def test_a_wrong_result_of_ours_stops_the_run():

@@ -90,6 +90,8 @@ class Entrant:
     """A contender, built and checked."""
 
     def __init__(self, contender: Contender, tensors: Tensors) -> None:
+        if not contender.runs_on(tensors.device):
+            raise LeftOut("it runs only on cuda")
         case = tensors.case
         tensors.reset()
         self.contender = contender

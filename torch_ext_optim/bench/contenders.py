@@ -41,6 +41,10 @@ class Contender:
     build: Callable[[Task], Built]
     differs: str | None = None  # How it computes something else, if it does.
     compiles: bool = False  # Whether its first step runs `torch.compile`, which can take minutes.
+    needs_cuda: bool = False
+
+    def runs_on(self, device: torch.device) -> bool:
+        return device.type == "cuda" or not self.needs_cuda
 
     @property
     def is_ours(self) -> bool:
@@ -59,18 +63,13 @@ def _ours(**flags: Any) -> Callable[[Task], Built]:
 
 
 def _other(
-    module: str,
-    classes: dict[str, tuple[str, dict[str, Any]]],
-    device_type: str | None = None,
-    compiled: bool = False,
+    module: str, classes: dict[str, tuple[str, dict[str, Any]]], compiled: bool = False
 ) -> Callable[[Task], Built]:
     """Another library's optimizer, with clipping and master weights written as its users write them."""
 
     def build(task: Task) -> Built:
         if task.kind not in classes:
             raise LeftOut(f"it has no {task.kind}")
-        if device_type not in (None, task.params[0].device.type):
-            raise LeftOut(f"it runs only on {device_type}")
         name, flags = classes[task.kind]
         try:
             cls = getattr(importlib.import_module(module), name)
@@ -133,7 +132,9 @@ def peer_contenders(device: torch.device) -> list[Contender]:
     return [
         Contender("torch.compile", _other("torch.optim", _named("{}"), compiled=True), compiles=True),
         # Its Triton kernels launch once a tensor, so its foreach path can win on small ones.
-        Contender("optimi triton", _other("optimi", _named("{}", triton=True, kahan_sum=False), "cuda")),
+        Contender(
+            "optimi triton", _other("optimi", _named("{}", triton=True, kahan_sum=False)), needs_cuda=True
+        ),
         Contender("optimi foreach", _other("optimi", _named("{}", foreach=True, kahan_sum=False))),
         Contender("torchao", _other("torchao.optim", _named("_{}", ("AdamW",))), compiles=True),
         Contender(
@@ -143,13 +144,15 @@ def peer_contenders(device: torch.device) -> list[Contender]:
         Contender("bitsandbytes 8-bit", _other("bitsandbytes.optim", _named("{}8bit")), small_state),
         Contender(
             "FlashOptim",
-            _other("flashoptim", _named("Flash{}", quantize=False, master_weight_bits=None), "cuda"),
+            _other("flashoptim", _named("Flash{}", quantize=False, master_weight_bits=None)),
+            needs_cuda=True,
         ),
         Contender(
             "FlashOptim 8-bit",
-            _other("flashoptim", _named("Flash{}", master_weight_bits=None), "cuda"),
+            _other("flashoptim", _named("Flash{}", master_weight_bits=None)),
             small_state,
+            needs_cuda=True,
         ),
-        Contender("Apex", _other("apex.optimizers", apex, "cuda")),
+        Contender("Apex", _other("apex.optimizers", apex), needs_cuda=True),
         Contender("DeepSpeed", _other("deepspeed.ops.adam", deepspeed)),
     ]

@@ -167,6 +167,7 @@ TABLES: dict[str, Callable[[Results], str]] = {
         lambda case: _ratio(case, "ours foreach", "torch foreach"),
     ),
     "cpu-sweep": lambda r: _contenders(r["cpu-sweep"]),
+    "cpu-peers": lambda r: _contenders(r["cpu-peers"]),
     "gpu-peers": lambda r: _contenders(r["gpu-peers"]),
     "cpu": lambda r: _grid(r["cpu-core"], lambda case: _ratio(case, "ours", "torch default"), machine=True),
     "cpu-fused": lambda r: _grid(r["cpu-core"], lambda case: _ratio(case, "ours fused", "torch fused")),

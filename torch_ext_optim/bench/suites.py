@@ -103,8 +103,9 @@ def run(
         results: dict[str, Any] = {"machine": describe_machine(device), "cases": [], "skipped": {}}
         results["machine"].update(rounds=rounds, copy_gb_per_s=round(measure.copy_bandwidth(device) / 1e9, 1))
         print(report.machine_line(results["machine"]), flush=True)
+        running = sum(contender.runs_on(device) for contender in contenders)
         for name, shapes in workloads.items():
-            if shortage := _memory_shortage(shapes, len(contenders), device):
+            if shortage := _memory_shortage(shapes, running, device):
                 results["skipped"][name] = shortage
                 print(f"{name} is skipped: {shortage}")
         cases = [
