@@ -1,6 +1,7 @@
 """All of a thread's optimizers share the CPU's scratch memory, and none can spoil it for another."""
 
 import platform
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,8 +13,13 @@ from torch_ext_optim._backends import scratch
 
 
 @pytest.fixture(autouse=True)
-def empty_pool(monkeypatch):
-    monkeypatch.setattr(scratch, "_pool", scratch._CpuPool())
+def no_buffers_yet(monkeypatch):
+    monkeypatch.setattr(scratch, "_buffers", scratch._Buffers())
+
+
+def kept_columns(optimizer):
+    (job,) = optimizer._stepper._plan.jobs
+    return list(job.runner._cpu_pool._by_forms.values())
 
 
 def two_parameters(side):
@@ -28,7 +34,7 @@ def test_a_dry_run_on_fake_tensors_leaves_none_behind(dtype):
     params = [FOREACH.param(3, dtype=dtype), FOREACH.param(2, 2, dtype=dtype)]
     optimizer = FOREACH.make("Adam", params)
     FOREACH.train(optimizer, params, 1)
-    scratch._pool.__init__()
+    scratch._buffers.__init__()
     with FakeTensorMode(allow_non_fake_inputs=True):
         optimizer.step()
     assert_agrees(FOREACH, two_parameters)
@@ -66,20 +72,44 @@ def test_a_step_inside_a_transform():
     assert_agrees(FOREACH, story)
 
 
-def test_ever_new_shapes_do_not_grow_the_pool(monkeypatch):
-    monkeypatch.setattr(scratch, "_MAX_VIEWS", 10)
+def test_ever_new_shapes_do_not_grow_the_pool():
     table = nn.Parameter(torch.zeros(50, 2))
     optimizer = FOREACH.make("SGD", [table], momentum=0, max_grad_norm=1.0)
     for rows in range(1, 50):
         table.grad = (torch.arange(50) < rows).float()[:, None].expand(50, 2).to_sparse(1)
         optimizer.step()
-        assert 0 < len(scratch._pool.by_forms) <= 11
+        assert 0 < len(kept_columns(optimizer)) <= 21
+
+
+def test_steady_steps_make_no_views_however_many_tensors(monkeypatch):
+    params = [FOREACH.param(2, dtype=torch.bfloat16) for _ in range(10_000)]
+    optimizer = FOREACH.make("Adam", params, max_grad_norm=1.0)
+    FOREACH.train(optimizer, params, 1)
+    made, make = [], scratch.Scratch._views
+    monkeypatch.setattr(scratch.Scratch, "_views", lambda *args: made.append(1) or make(*args))
+    optimizer.step()
+    assert not made
+
+
+def test_an_optimizer_that_moves_to_another_thread_takes_that_threads_scratch():
+    params = [FOREACH.param(3), FOREACH.param(2)]
+    optimizer = FOREACH.make("Adam", params)
+
+    def scratch_of_a_step():
+        FOREACH.train(optimizer, params, 1)
+        ((spare,),) = (columns.values() for columns in kept_columns(optimizer))
+        return spare.whole
+
+    with ThreadPoolExecutor(1) as other:
+        here, there = scratch_of_a_step(), other.submit(scratch_of_a_step).result()
+    assert here.data_ptr() != there.data_ptr()
 
 
 def test_working_copies_keep_their_tensors_order():
     params = [nn.Parameter(torch.ones(2, 3, 4, 5).to(memory_format=torch.channels_last)), FOREACH.param(3)]
-    FOREACH.train(FOREACH.make("Adam", params), params, 1)
-    ((spare,),) = (columns.values() for columns in scratch._pool.by_forms.values())
+    optimizer = FOREACH.make("Adam", params)
+    FOREACH.train(optimizer, params, 1)
+    ((spare,),) = (columns.values() for columns in kept_columns(optimizer))
     assert [view.stride() for view in spare.views] == [param.stride() for param in params]
 
 

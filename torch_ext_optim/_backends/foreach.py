@@ -21,7 +21,7 @@ from .._rules import ops
 from .._rules.base import Hyper, Packed, Scalar, is_zero
 from .base import Runner, refuse_freed
 from .blocks import Block, Columns, Form, blocks, form_of
-from .scratch import CPU_BLOCK, Scratch, keep_temporaries_mapped
+from .scratch import CPU_BLOCK, Pool, Scratch, keep_temporaries_mapped
 
 DEVICE_BLOCK = 1 << 25
 _NOT_FIRST = 2.0  # The count for a rule that keeps none.
@@ -57,7 +57,8 @@ class ForeachRunner(Runner):
         if not first.addressable:  # A subclass may not support slicing.
             self._limit = None
         self._forms = [form_of(entry.param) for entry in entries]
-        self._plain_cpu = self._pooled = first.param.is_cpu and first.addressable
+        self._cpu_pool = Pool(len(entries)) if first.param.is_cpu and first.addressable else None
+        self._pool: Pool | None = None  # That one, if this step may use it.
         self._uses_spare = self._rule.uses_spare and first.path != "aten"
         self._checks_grads = first.addressable and first.path != "sparse"
         # Tensor ops would take over a microsecond for each count. `Batch` vouches for the addresses.
@@ -68,8 +69,8 @@ class ForeachRunner(Runner):
         ]
 
     def stage(self, operands: Operands, hypers: list[Hyper], grad_write: GradWrite) -> None:
-        self._pooled = self._plain_cpu and not ops_are_intercepted()
-        if self._pooled:
+        self._pool = None if self._cpu_pool is None or ops_are_intercepted() else self._cpu_pool
+        if self._pool:
             keep_temporaries_mapped()
         if self._checks_grads:
             grads = operands.present_grads()
@@ -89,7 +90,7 @@ class ForeachRunner(Runner):
         def summed_as(dtype: torch.dtype) -> Tensor:
             sums = []
             for block in blocks([grads], forms, self._limit):
-                values = Scratch(block, self._pooled).load(_GRADS, block.columns[0], dtype).whole.reshape(-1)
+                values = Scratch(block, self._pool).load(_GRADS, block.columns[0], dtype).whole.reshape(-1)
                 sums.append(torch.dot(values, values))
             return torch.stack(sums).sum(dtype=widest)
 
@@ -175,7 +176,7 @@ class ForeachRunner(Runner):
 
     def _block_limit(self, context: Context) -> int | None:
         needs_scratch = self._uses_spare or self._conditions(context) or not self._works_in_place(context)
-        if self._plain_cpu and self._limit and not needs_scratch:
+        if self._cpu_pool and self._limit and not needs_scratch:
             return 2 * self._limit  # Twice as much then fits in the cache.
         return self._limit
 
@@ -187,21 +188,21 @@ class ForeachRunner(Runner):
 
     def _update_in_place(self, block: Block, count: Scalar, context: Context) -> None:
         weights, grads, *states = block.columns
-        if self._conditions(context) and self._pooled and len(grads) > ops.FEW:
-            packed = Scratch(block, pooled=True).load(_GRADS, grads, self._arithmetic)
+        if self._conditions(context) and self._pool and len(grads) > ops.FEW:
+            packed = Scratch(block, self._pool).load(_GRADS, grads, self._arithmetic)
             self._condition_(packed.whole, context)
             grads = packed.views
         else:
             grads = self._conditioned(grads, context)
         spare = None
-        if self._uses_spare and self._pooled:
-            spare = Scratch(block, pooled=True).reserve(_SPARE, self._arithmetic)
+        if self._uses_spare and self._pool:
+            spare = Scratch(block, self._pool).reserve(_SPARE, self._arithmetic)
         self._apply(weights, grads, states, count, context.hyper, spare)
 
     def _update_through_copies(self, block: Block, count: Scalar, context: Context) -> None:
         """Widen, compute, and round once on the way back. A skipped step stores the old values."""
         skip, hyper, columns, last = context.skip, context.hyper, block.columns, len(block.columns) - 1
-        scratch = Scratch(block, self._pooled)
+        scratch = Scratch(block, self._pool)
 
         def load(column: int, dtype: torch.dtype = self._arithmetic) -> Packed:
             return scratch.load(column, columns[column], dtype, copy=skip is not None)
@@ -225,7 +226,7 @@ class ForeachRunner(Runner):
         states = {column: load(column) for column in range(2, 2 + len(self._rule.slots))}
         state_lists = [as_list(state.whole) for state in states.values()]
         spare = None
-        if self._uses_spare and self._pooled:
+        if self._uses_spare and self._pool:
             room = scratch.reserve(_SPARE, self._arithmetic).whole
             spare = Packed(room, as_list(room))
         if self._master:

@@ -11,21 +11,37 @@ from .._rules.base import Packed
 from .blocks import Block, Form
 
 CPU_BLOCK = 1 << 19
-_MAX_VIEWS = 30_000  # About 20 MB. Gradients that come and go make ever new blocks.
 
 _Key = tuple[int, torch.dtype]
 
 
-class _CpuPool(threading.local):
-    """Kept between steps: a view costs more than a small tensor's update, and new memory faults in."""
+class _Buffers(threading.local):
+    """Shared by a thread's optimizers, and kept between steps, since new memory has to fault in."""
 
     def __init__(self) -> None:
-        self.buffers: dict[_Key, Tensor] = {}
-        self.by_forms: dict[tuple[Form, ...], dict[_Key, Packed]] = {}
-        self.views = 0
+        self.by_key: dict[_Key, Tensor] = {}
 
 
-_pool = _CpuPool()
+_buffers = _Buffers()
+
+
+class Pool:
+    """One runner's views of the CPU's buffers. A view costs more to make than a small tensor to update."""
+
+    def __init__(self, tensors: int) -> None:
+        self._most_rows = 4 * tensors + 16  # Gradients that come and go make ever new blocks.
+        self._rows = 0
+        self._thread = _buffers.by_key
+        self._by_forms: dict[tuple[Form, ...], dict[_Key, Packed]] = {}
+
+    def columns_for(self, forms: tuple[Form, ...]) -> dict[_Key, Packed]:
+        if self._rows > self._most_rows or self._thread is not _buffers.by_key:
+            self._by_forms, self._rows, self._thread = {}, 0, _buffers.by_key
+        columns = self._by_forms.get(forms)
+        if columns is None:
+            columns = self._by_forms[forms] = {}
+            self._rows += len(forms)
+        return columns
 
 
 @functools.cache
@@ -38,18 +54,11 @@ def keep_temporaries_mapped() -> None:
 
 
 class Scratch:
-    """`pooled` is for at most `CPU_BLOCK` elements of CPU memory, while no op is intercepted."""
+    """A pool is for at most `CPU_BLOCK` elements of CPU memory, while no op is intercepted."""
 
-    def __init__(self, block: Block, pooled: bool) -> None:
-        self._like, self._forms, self._pooled = block.columns[0], block.forms, pooled
-        self._packed: dict[_Key, Packed] = {}
-        if pooled:
-            if _pool.views > _MAX_VIEWS:
-                _pool.by_forms, _pool.views = {}, 0
-            known = _pool.by_forms.setdefault(tuple(block.forms), self._packed)
-            if known is self._packed:
-                _pool.views += len(block.forms)  # A key takes room even if it never gets a view.
-            self._packed = known
+    def __init__(self, block: Block, pool: Pool | None) -> None:
+        self._like, self._forms, self._pooled = block.columns[0], block.forms, pool is not None
+        self._packed = pool.columns_for(tuple(block.forms)) if pool else {}
 
     def load(self, column: int, tensors: list[Tensor], dtype: torch.dtype, copy: bool = False) -> Packed:
         """The tensors as `dtype`, until this column is loaded again.
@@ -93,7 +102,6 @@ class Scratch:
         size, device = sum(form.size for form in self._forms), self._like[0].device
         if not self._pooled:
             return torch.empty(size, dtype=key[1], device=device)
-        if key not in _pool.buffers:
-            _pool.buffers[key] = torch.empty(CPU_BLOCK, dtype=key[1], device=device)
-        _pool.views += len(self._forms)
-        return _pool.buffers[key][:size]
+        if key not in _buffers.by_key:
+            _buffers.by_key[key] = torch.empty(CPU_BLOCK, dtype=key[1], device=device)
+        return _buffers.by_key[key][:size]
