@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support import TRITON, assert_same_bits, clones
+from support import CUDA, TRITON, assert_same_bits, clones
 
 from torch_ext_optim import bench
 from torch_ext_optim.bench import __main__ as command_line
@@ -79,7 +79,7 @@ def test_wrong_and_missing_contenders_are_named():
     case = run_case(Case("small", "SGD", "fp32"), [(64,)], entered, CPU, 2)
     assert report.speed_up(case, "ours", "idle") is None
     text = report.as_text({"machine": {"copy_gb_per_s": 10}, "cases": [case]})
-    assert [line.split()[0] for line in text.splitlines() if "WRONG RESULT" in line] == ["idle"]
+    assert [line.split()[0] for line in text.splitlines() if line.endswith("WRONG RESULT")] == ["idle"]
     assert "Left out: missing, because no_such_library is not installed" in text
     assert "Left out: kernel, because it runs only on cuda" in text
 
@@ -90,7 +90,16 @@ def test_a_wrong_result_of_ours_stops_the_run():
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--workloads", "gpt5"], ["--model", "torch"], ["--without", "nobody"]], ids=str
+    "arguments",
+    [
+        ["--workloads", "gpt5"],
+        ["--model", "torch"],
+        ["--without", "nobody"],
+        ["--rounds", "1"],
+        ["--device", "gpu"],
+        *([] if CUDA else [["--device", "cuda"]]),
+    ],
+    ids=str,
 )
 def test_bad_arguments_are_named(arguments, capsys):
     with pytest.raises(SystemExit):

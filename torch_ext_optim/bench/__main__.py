@@ -59,13 +59,15 @@ def main(argv: list[str] | None = None) -> None:
     if args.chart and importlib.util.find_spec("matplotlib") is None:
         parser.error("--chart needs matplotlib")
     workloads, optimizers, modes = suites.SUITES[args.suite]
-    device = suites.choose_device(args.device)
+    if args.rounds < 2:
+        parser.error(f"--rounds {args.rounds} is too few: a spread needs 2")
     try:
+        device = suites.choose_device(args.device)
         shapes = suites.named_shapes(args.workloads or (() if args.model else workloads))
         if args.model:
             shapes[args.model] = suites.model_shapes(_load_model(args.model))
         contenders = suites.choose_contenders(device, args.suite == "peers", args.without)
-    except (ValueError, ImportError, OSError) as error:
+    except (ValueError, RuntimeError, ImportError, OSError) as error:
         parser.error(str(error))
     results = suites.run(
         shapes,

@@ -173,7 +173,9 @@ def _summary(entrant: Entrant, elements: int, device: torch.device) -> dict[str,
         "wall": wall,
         "spread": high - low,
         "host": host,
-        "device": measure.device_time(built.step, host) if device.type == "cuda" else None,
+        "device": measure.device_time(built.step, entrant.between_steps, host)
+        if device.type == "cuda"
+        else None,
         "first_step": entrant.first_step,
     }
     return {

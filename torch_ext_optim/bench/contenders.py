@@ -1,4 +1,4 @@
-"""The optimizers that are compared, each with its fastest settings."""
+"""The optimizers that are compared, each with its fastest settings for a plain step."""
 
 import importlib
 from collections.abc import Callable

@@ -2,7 +2,7 @@
 
 import argparse
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 from itertools import product
@@ -70,6 +70,10 @@ def variant_launches() -> Iterator[tuple[dict[str, str], list[Launch]]]:
         yield {"rule": "Adam", "storage": storage, "extras": "separate update"}, launches
 
 
+def _print_row(cells: Iterable[Any]) -> None:
+    print("".join(f"{cell!s:18}" for cell in cells).rstrip(), flush=True)
+
+
 def machine_code() -> list[dict[str, Any]]:
     rows, seen = [], set()
     for labels, launches in variant_launches():
@@ -78,7 +82,9 @@ def machine_code() -> list[dict[str, Any]]:
             if compiled.hash not in seen:
                 seen.add(compiled.hash)
                 rows.append({"kernel": launch.kernel.__name__, **labels, **asdict(inspect_cubin(compiled))})
-                print(*rows[-1].values(), sep="\t", flush=True)
+                if len(rows) == 1:
+                    _print_row(rows[0])
+                _print_row(rows[-1].values())
     return rows
 
 
@@ -116,7 +122,9 @@ def main() -> None:
     )
     args = parser.parse_args()
     times = [python_time(kind) for kind in ("AdamW", "SGD")]
-    print(*times, sep="\n")
+    for row in (times[0], *(time.values() for time in times)):
+        _print_row(row)
+    print()
     results = {"machine": suites.describe_machine(_CPU), "python_time": times, "sm_90": machine_code()}
     suites.write_json(results, args.json)
 

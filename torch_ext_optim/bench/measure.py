@@ -54,11 +54,12 @@ def time_burst(step: Step, between: Step, steps: int, device: torch.device) -> t
     return first.elapsed_time(last) / 1e3 / steps, host
 
 
-def device_time(step: Step, host_seconds: float, repeats: int = 5) -> float:
+def device_time(step: Step, between: Step, host_seconds: float, repeats: int = 5) -> float:
     """From the start of a step's GPU work to its end, when all of it is already queued."""
     times = []
     for _ in range(repeats):
         first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        between()
         torch.cuda._sleep(int((2 * host_seconds + 1e-3) * 2e9))  # In cycles.
         first.record()
         step()

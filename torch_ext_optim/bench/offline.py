@@ -93,7 +93,9 @@ def inspect_cubin(compiled: Any) -> MachineCode:
         cubin.write_bytes(compiled.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "--dump-sass", str(cubin)]
         nvdisasm_folder = str(Path(triton.knobs.nvidia.nvdisasm.path).parent)
-        dump = subprocess.check_output(command, text=True, env={"PATH": nvdisasm_folder})
+        dump = subprocess.check_output(
+            command, text=True, stderr=subprocess.PIPE, env={"PATH": nvdisasm_folder}
+        )
     usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", dump)}
     code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d\s+)?(\S+)([^;]*);", dump)
     opcodes = [opcode for _, opcode, _ in code]

@@ -14,6 +14,7 @@ from .report import Record, number, speed_up
 
 Results = dict[str, Any]  # By file name.
 
+_HEADLINE_WORKLOADS = ("gpt2", "resnet50", "lora", "tiny")
 _TITLES = {
     "gpt2": "GPT-2",
     "resnet50": "ResNet-50",
@@ -49,9 +50,9 @@ def _grid(run: Record, cell: Callable[[Record], str], machine: bool = False) -> 
     )
 
 
-def _ratio(case: Record, name: str, over: str) -> str:
+def _ratio(case: Record, name: str, over: str, digits: int = 2) -> str:
     ratio = speed_up(case, name, over)
-    return "torch is wrong" if ratio is None else f"{ratio:.2f}×"  # noqa: RUF001
+    return "torch is wrong" if ratio is None else f"{ratio:.{digits}f}×"  # noqa: RUF001
 
 
 def _gpu_speed_ups(results: Results) -> str:
@@ -107,25 +108,27 @@ def _contenders(run: Record) -> str:
     return _markdown(rows, run["machine"]) + (f"\n{left_out}" if left_out else "")
 
 
+def _adamw_cases(run: Record, mode: str) -> list[Record]:
+    return [
+        case
+        for case in run["cases"]
+        if (case["optimizer"], case["mode"]) == ("AdamW", mode) and case["workload"] in _HEADLINE_WORKLOADS
+    ]
+
+
 def _headline(results: Results) -> str:
-    workloads = ("gpt2", "resnet50", "lora", "tiny")
-    gpu = results["gpu-core"]["machine"]["device"]
-    rows = [["AdamW speed-up", *map(_TITLES.__getitem__, workloads)]]
-    for title, file, mode, over in [
-        (f"{gpu}, over torch's default", "gpu-core", "fp32", "torch default"),
-        (f"{gpu}, over `fused=True`", "gpu-core", "fp32", "torch fused"),
-        (f"{gpu}, clip + step, over `fused=True`", "gpu-core", "clip", "torch fused"),
-        (
-            f"{results['cpu-core']['machine']['threads']}-core CPU, over torch's default",
-            "cpu-core",
-            "fp32",
-            "torch default",
-        ),
+    gpu, cpu = results["gpu-core"], results["cpu-core"]
+    card, cores = gpu["machine"]["device"], f"{cpu['machine']['threads']}-core CPU"
+    rows = [["AdamW speed-up", *map(_TITLES.__getitem__, _HEADLINE_WORKLOADS)]]
+    for title, run, mode, name, over in [
+        (f"{card}, over torch's default", gpu, "fp32", "ours", "torch default"),
+        (f"{card}, over `fused=True`", gpu, "fp32", "ours", "torch fused"),
+        (f"{card}, clip + step, over `fused=True`", gpu, "clip", "ours", "torch fused"),
+        (f"{cores}, over torch's default", cpu, "fp32", "ours", "torch default"),
+        (f"{cores}, both with `fused=True`", cpu, "fp32", "ours fused", "torch fused"),
     ]:
-        cases = {
-            c["workload"]: c for c in results[file]["cases"] if (c["optimizer"], c["mode"]) == ("AdamW", mode)
-        }
-        rows.append([title, *(_ratio(cases[workload], "ours", over) for workload in workloads)])
+        cases = {case["workload"]: case for case in _adamw_cases(run, mode)}
+        rows.append([title, *(_ratio(cases[each], name, over, digits=1) for each in _HEADLINE_WORKLOADS)])
     return _markdown(rows)
 
 
@@ -196,12 +199,12 @@ def main() -> None:
     for page, text in refreshed_pages(root).items():
         page.write_text(text, encoding="utf-8")
     results = load_results(root)
-    for name, draw in (("gpu-peers", charts.draw_bars), ("cpu-sweep", charts.draw_sweeps)):
-        draw(
-            results[name]["cases"],
-            results[name]["machine"]["device"],
-            root / "docs" / "images" / f"{name}.png",
-        )
+    for name, draw, cases in [
+        ("gpu-core", charts.draw_bars, _adamw_cases(results["gpu-core"], "fp32")),
+        ("gpu-peers", charts.draw_bars, results["gpu-peers"]["cases"]),
+        ("cpu-sweep", charts.draw_sweeps, results["cpu-sweep"]["cases"]),
+    ]:
+        draw(cases, results[name]["machine"]["device"], root / "docs" / "images" / f"{name}.png")
 
 
 if __name__ == "__main__":

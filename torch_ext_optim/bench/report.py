@@ -94,4 +94,6 @@ def as_text(results: Record) -> str:
     legend = (
         "Wall time is a median, and its spread the interquartile range. The speed-up is over torch's default."
     )
+    if any("WRONG RESULT" in line for line in lines):
+        legend += "\nWRONG RESULT: it disagreed with fp64, as some releases' fused bf16 SGD does on a CPU."
     return "\n".join([*lines, "", legend, *left_out_lines(results)])

@@ -66,7 +66,10 @@ def model_shapes(model: torch.nn.Module | Iterable[Tensor]) -> Shapes:
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
-    return torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if chosen.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"Cannot use {chosen}: torch sees no GPU")
+    return chosen
 
 
 def choose_contenders(device: torch.device, peers: bool, without: Sequence[str] = ()) -> list[Contender]:

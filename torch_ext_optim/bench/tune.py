@@ -47,7 +47,7 @@ def _trial(
     live.update(candidate)
     step = make().step
     step()
-    milliseconds = 1e3 * measure.device_time(step, host_seconds=1e-3, repeats=25)
+    milliseconds = 1e3 * measure.device_time(step, lambda: None, host_seconds=1e-3, repeats=25)
     log.append({"kernel": label, **live, "step_ms": round(milliseconds, 4)})
     print(log[-1], flush=True)
     return milliseconds
