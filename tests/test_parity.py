@@ -69,6 +69,10 @@ def test_weights_and_state_match(impl, name, options, dtype):
 @variants
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_16_bit_is_fp32_arithmetic_rounded_once(impl, name, options, dtype):
+    if name == "Adam" and options.get("weight_decay"):
+        # A 16-bit gradient can cancel 0.1 * weight, and Adam then magnifies the reference's own rounding.
+        # This decay fits neither 16-bit dtype, yet its products with them are exact in fp32.
+        options = {**options, "weight_decay": 3277 / 32768}
     params = [impl.param(size, dtype=dtype) for size in (67, 4099)]
     wide = clones(params, torch.float32)
     ours, truth = impl.make(name, params, **options), impl.truth.make(name, wide, **options)
