@@ -14,6 +14,7 @@ class AtenRunner(ForeachRunner):
 
     def __init__(self, entries: list[Entry], options: Options) -> None:
         super().__init__(entries, options)
+        self._uses_spare = False
         self._needs_no_widening = (
             len(self._dtypes) == 1 and not self._master and self._rule.aten_handles(entries[0].param.dtype)
         )

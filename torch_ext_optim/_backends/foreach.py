@@ -59,7 +59,7 @@ class ForeachRunner(Runner):
         self._forms = [form_of(entry.param) for entry in entries]
         self._cpu_pool = Pool(len(entries)) if first.param.is_cpu and first.addressable else None
         self._pool: Pool | None = None  # That one, if this step may use it.
-        self._uses_spare = self._rule.uses_spare and first.path != "aten"
+        self._uses_spare = self._rule.uses_spare
         self._checks_grads = first.addressable and first.path != "sparse"
         # Tensor ops would take over a microsecond for each count. `Batch` vouches for the addresses.
         self._count_cells = [

@@ -125,8 +125,8 @@ class TritonRunner(Runner):
             starts = [_NO_GRAD if grad is None else grad.data_ptr() for grad in operands.grads]
         packed_hypers = self._pack_hypers(hypers)
         if self._uploaded is None or starts != self._uploaded[0]:
-            grads = operands.present_grads()
-            refuse_freed(grads, starts if operands.complete else addresses(grads))
+            present = starts if operands.complete else [start for start in starts if start != _NO_GRAD]
+            refuse_freed(operands.present_grads(), present)
             self._packed_addresses = self._pack_addresses(*starts)
         elif packed_hypers == self._uploaded[1] and not self._link.captured:
             return

@@ -59,9 +59,8 @@ def main(argv: list[str] | None = None) -> None:
     if args.chart and importlib.util.find_spec("matplotlib") is None:
         parser.error("--chart needs matplotlib")
     workloads, optimizers, modes = suites.SUITES[args.suite]
-    if args.rounds < 2:
-        parser.error(f"--rounds {args.rounds} is too few: a spread needs 2")
     try:
+        suites.check_rounds(args.rounds)
         device = suites.choose_device(args.device)
         shapes = suites.named_shapes(args.workloads or (() if args.model else workloads))
         if args.model:

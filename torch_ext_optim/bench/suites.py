@@ -83,6 +83,11 @@ def choose_contenders(device: torch.device, peers: bool, without: Sequence[str] 
     ]
 
 
+def check_rounds(rounds: int) -> None:
+    if rounds < 2:
+        raise ValueError(f"A spread needs at least 2 rounds, not {rounds}")
+
+
 def named_shapes(workloads: Iterable[str]) -> dict[str, Shapes]:
     return {name: shapes_of(name) for name in workloads}
 
@@ -100,8 +105,7 @@ def run(
     for given, known in ((optimizers, OPTIMIZERS), (modes, MODES)):
         if not set(given) <= set(known):
             raise ValueError(f"Expected some of {known}, not {given!r}")
-    if rounds < 2:
-        raise ValueError("A spread needs at least 2 rounds")
+    check_rounds(rounds)
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         results: dict[str, Any] = {"machine": describe_machine(device), "cases": [], "skipped": {}}
         results["machine"].update(rounds=rounds, copy_gb_per_s=round(measure.copy_bandwidth(device) / 1e9, 1))
