@@ -13,7 +13,7 @@ def launch(scenarios, world_size, backend, folder, device="cpu"):
     env = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
     if device == "cpu":
         env["CUDA_VISIBLE_DEVICES"] = ""
-    script = ROOT / "tests" / "distributed_scenarios.py"
+    script = ROOT / "tests" / "stacks" / "distributed_scenarios.py"
     printed = run_python(
         script, scenarios, world_size, backend, device, folder, interpret=device == "cpu", **env
     )

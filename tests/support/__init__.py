@@ -18,7 +18,7 @@ from torch import nn
 import torch_ext_optim
 from torch_ext_optim._entry import Entry
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 KINDS = ("SGD", "Adam", "AdamW")
 CUDA = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None

@@ -7,7 +7,7 @@ pytestmark = needs_triton
 
 
 def kernels_checked(*arguments):
-    return int(run_python(ROOT / "tests" / "compile_checks.py", *arguments, interpret=False))
+    return int(run_python(ROOT / "tests" / "backends" / "compile_checks.py", *arguments, interpret=False))
 
 
 @pytest.mark.parametrize("rule", ["SGD", "SGD momentum", "Adam", "Adam amsgrad"])

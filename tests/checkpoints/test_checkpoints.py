@@ -222,7 +222,7 @@ def test_a_damaged_checkpoint_is_refused(impl, damage, message):
 @pytest.mark.parametrize("name", saved_checkpoints.RECIPES)
 def test_released_checkpoints_still_load(impl, name):
     """Each file holds a checkpoint, the next gradient, and the weights that followed."""
-    saved = torch.load(Path(__file__).parent / "checkpoints" / f"{name}.pt", map_location=impl.device)
+    saved = torch.load(Path(__file__).parent / f"{name}.pt", map_location=impl.device)
     kind, _, options = saved_checkpoints.RECIPES[name]
     param = nn.Parameter(saved["weight"])
     optimizer = impl.make(kind, [param], **options)
@@ -235,7 +235,7 @@ def test_released_checkpoints_still_load(impl, name):
 
 
 def test_a_released_pickle_still_loads():
-    optimizer = torch.load(Path(__file__).parent / "checkpoints" / "pickled.pt", weights_only=False)
+    optimizer = torch.load(Path(__file__).parent / "pickled.pt", weights_only=False)
     (param,) = params_of(optimizer)
     param.grad = torch.tensor([3.0, 4.0])
     optimizer.step()
@@ -266,3 +266,21 @@ def test_momentum_built_after_a_skipped_first_step_is_saved(impl):
     optimizer.param_groups[0]["dampening"] = 0
     impl.train(optimizer, params, 1)
     assert_close([optimizer.state_dict()["state"][0]["momentum_buffer"]], [params[0].grad])
+
+
+@pytest.mark.parametrize("name", saved_checkpoints.PICKLES)
+def test_released_pickles_keep_every_option(name):
+    saved = torch.load(Path(__file__).parent / f"{name}.pt", weights_only=False)
+    optimizer = saved["optimizer"]
+    assert optimizer.explain() == saved["routes"]
+    assert optimizer._step_supports_amp_scaling
+    params = params_of(optimizer)
+    for grads in ([grad / 0 for grad in saved["grads"]], saved["grads"]):
+        for param, grad in zip(params, grads):
+            param.grad = grad
+        optimizer.step()
+    assert optimizer.skipped_steps == 2
+    assert not any(param.grad.any() for param in params)
+    assert_close(
+        [*optimizer.get_master_weights(), optimizer.grad_norm], [*saved["next_weights"], saved["grad_norm"]]
+    )

@@ -1,5 +1,6 @@
 """Writes what `checkpoints/` lacks. A file that is there is a released format: never replace it."""
 
+import copy
 from pathlib import Path
 
 import torch
@@ -12,6 +13,18 @@ RECIPES = {
     "adam_amsgrad": ("Adam", torch.float32, {"amsgrad": True}),
     "adamw_bf16_master": ("AdamW", torch.bfloat16, {"master_weights": True}),
     "adamw_fp16_master": ("AdamW", torch.float16, {"master_weights": True}),
+}
+_FIRST_OPTIONS = {
+    "backend": "foreach",
+    "max_grad_norm": 2.0,
+    "max_grad_value": 0.5,
+    "skip_nonfinite": True,
+    "zero_grads": True,
+    "master_weights": True,
+}
+PICKLES = {
+    "pickled_sgd": ("SGD", {**_FIRST_OPTIONS, "momentum": 0.9, "nesterov": True, "lr_in_momentum": True}),
+    "pickled_adamw": ("AdamW", {**_FIRST_OPTIONS, "amsgrad": True, "eps": 0.01, "eps_hat": True}),
 }
 
 
@@ -37,9 +50,28 @@ def pickled():
     return optimizer
 
 
+def pickled_with(kind, options):
+    """An optimizer that has stepped and skipped, its `explain()`, the next gradients, and what follows."""
+    torch.manual_seed(0)
+    dtypes = (torch.float32, torch.bfloat16, torch.float16)[: 2 if "stochastic_rounding" in options else 3]
+    params = [torch.nn.Parameter(torch.randn(16).to(dtype)) for dtype in dtypes]
+    optimizer = getattr(torch_ext_optim, kind)(params, lr=0.01, weight_decay=0.1, **options)
+    for size in (1, torch.inf, 1):
+        for param in params:
+            param.grad = size * torch.randn_like(param)
+        optimizer.step()
+    grads = [torch.randn_like(param) for param in params]
+    saved = {"optimizer": copy.deepcopy(optimizer), "routes": optimizer.explain(), "grads": grads}
+    for param, grad in zip(params, grads):
+        param.grad = grad.clone()
+    optimizer.step()
+    return {**saved, "next_weights": optimizer.get_master_weights(), "grad_norm": optimizer.grad_norm}
+
+
 if __name__ == "__main__":
     contents = {name: record(*recipe) for name, recipe in RECIPES.items()} | {"pickled": pickled()}
+    contents |= {name: pickled_with(*recipe) for name, recipe in PICKLES.items()}
     for name, content in contents.items():
-        path = Path(__file__).parent / "checkpoints" / f"{name}.pt"
+        path = Path(__file__).parent / f"{name}.pt"
         if not path.exists():
             torch.save(content, path)
