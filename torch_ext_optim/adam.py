@@ -66,7 +66,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
             eps_hat=eps_hat,
         )
         self._set_options(options, shard_group)
-        torch.optim.Adam.__init__(
+        self._torch_class.__init__(
             self,
             params,
             lr,

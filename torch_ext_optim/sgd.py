@@ -57,7 +57,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
             lr_in_momentum=lr_in_momentum,
         )
         self._set_options(options, shard_group)
-        torch.optim.SGD.__init__(
+        self._torch_class.__init__(
             self,
             params,
             lr,
