@@ -12,11 +12,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 from support import IMPLEMENTATIONS, KINDS
 
-from torch_ext_optim import _batch
-
-# The tests' few tensors take the path of a real model's many. `test_between_steps.py` covers the others.
-_batch.SNAPSHOT_FROM = 1
-
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

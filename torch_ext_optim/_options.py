@@ -1,14 +1,17 @@
 """The arguments that `torch.optim` does not have.
 
 They stay out of the param groups: `torch.distributed.checkpoint` refuses a checkpoint that lacks
-any key of the live groups, and a checkpoint must not change them.
+any key of the live groups, and a checkpoint must not change them. Pickles hold their names.
 """
 
+import math
 from dataclasses import dataclass, fields
+from functools import cached_property
 from numbers import Real
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 Backend = Literal["auto", "triton", "foreach"]
+StateBits = Literal[32, 16, 8]
 
 
 @dataclass(frozen=True)
@@ -19,8 +22,19 @@ class Options:
     skip_nonfinite: bool = False
     zero_grads: bool = False
     master_weights: bool = False
-    eps_hat: bool = False
-    lr_in_momentum: bool = False
+    stochastic_rounding: bool = False
+    state_bits: StateBits | None = None
+    ema_decay: float | None = None
+    rule_flags: tuple[tuple[str, bool], ...] = ()  # Only the rule knows what these mean.
+
+    @classmethod
+    def named(cls, **options: Any) -> "Options":
+        """Any name that is not a field's is a rule's flag."""
+        shared = {name: options.pop(name) for name in _DEFAULTS if name in options}
+        return cls(**shared, rule_flags=tuple(options.items()))
+
+    def by_name(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _DEFAULTS} | self.flags
 
     def __post_init__(self) -> None:
         if self.backend not in get_args(Backend):
@@ -29,18 +43,52 @@ class Options:
             limit = getattr(self, name)
             if limit is None:
                 continue
-            if isinstance(limit, bool) or not isinstance(limit, Real) or not float(limit) > 0:
+            if not _is_number(limit) or not float(limit) > 0:
                 raise ValueError(f"{name} must be a positive number, or None for no clipping, not {limit!r}")
             object.__setattr__(self, name, float(limit))
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type is bool and value not in (True, False):
-                raise ValueError(f"{field.name} must be True or False, not {value!r}")
+        for name, value in self.by_name().items():
+            if _DEFAULTS.get(name, False) is False and value not in (True, False):
+                raise ValueError(f"{name} must be True or False, not {value!r}")
+        if self.state_bits not in (None, *get_args(StateBits)):
+            raise ValueError(f"state_bits must be 32, 16, 8 or None, not {self.state_bits!r}")
+        if self.ema_decay is not None:
+            object.__setattr__(self, "ema_decay", read_ema_decay(self.ema_decay))
+        if self.stochastic_rounding and self.master_weights:
+            raise ValueError(
+                "stochastic_rounding=True cannot go with master_weights=True, which leaves no weight to "
+                "round. For exact weights with smaller state, use master_weights=True and state_bits."
+            )
 
-    @property
+    @cached_property
+    def flags(self) -> dict[str, bool]:
+        return dict(self.rule_flags)
+
+    @cached_property
     def needs_norm(self) -> bool:
         return self.max_grad_norm is not None or self.skip_nonfinite
 
+    @cached_property
+    def clips_norm(self) -> bool:
+        """An infinite limit only measures."""
+        return self.max_grad_norm is not None and self.max_grad_norm < math.inf
+
     def in_use(self) -> list[str]:
         """The options, other than the backend, that are switched on."""
-        return [field.name for field in fields(self) if field.name != "backend" and getattr(self, field.name)]
+        return [
+            name
+            for name, value in self.by_name().items()
+            if name != "backend" and value != _DEFAULTS.get(name, False)
+        ]
+
+
+_DEFAULTS = {field.name: field.default for field in fields(Options) if field.name != "rule_flags"}
+
+
+def read_ema_decay(value: Any) -> float:
+    if not _is_number(value) or not 0 <= value <= 1:
+        raise ValueError(f"ema_decay must be a number from 0 to 1, not {value!r}")
+    return float(value)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)

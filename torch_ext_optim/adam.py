@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ._optimizer import FusedOptimizer
-from ._options import Backend, Options
+from ._optimizer.base import FusedOptimizer
+from ._options import Backend, StateBits
 from ._rules import adam
 from ._rules.base import Hyper, Rule
 
@@ -27,10 +27,13 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         master_weights: keep fp32 state and exact fp32 weights for bf16 and fp16 parameters.
         shard_group: the process group whose ranks hold different parameters, for the global norm.
         eps_hat: add `eps` before bias correction, as Keras and TensorFlow do.
+        stochastic_rounding: round bf16 weights, and their bf16 state, without bias.
+        state_bits: 32, 16 or 8 bits for each moment, whatever the parameter's dtype.
+        ema_decay: keep an fp32 exponential average of the weights, with this decay.
     """
 
     _torch_class = torch.optim.Adam
-    _slot_keys = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    _state_keys = adam.STATE_KEYS
 
     def __init__(
         self,
@@ -55,17 +58,23 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         master_weights: bool = False,
         shard_group: Any = None,
         eps_hat: bool = False,
+        stochastic_rounding: bool = False,
+        state_bits: StateBits | None = None,
+        ema_decay: float | None = None,
     ) -> None:
-        options = Options(
-            backend,
-            max_grad_norm,
-            max_grad_value,
-            skip_nonfinite,
-            zero_grads,
-            master_weights,
+        self._set_options(
+            shard_group,
+            backend=backend,
+            max_grad_norm=max_grad_norm,
+            max_grad_value=max_grad_value,
+            skip_nonfinite=skip_nonfinite,
+            zero_grads=zero_grads,
+            master_weights=master_weights,
+            stochastic_rounding=stochastic_rounding,
+            state_bits=state_bits,
+            ema_decay=ema_decay,
             eps_hat=eps_hat,
         )
-        self._set_options(options, shard_group)
         self._torch_class.__init__(
             self,
             params,
@@ -83,7 +92,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         )
 
     def _read_group(self, group: Mapping[str, Any]) -> tuple[Rule, Hyper]:
-        return adam.read_group(group, self._stepper.options.eps_hat)
+        return adam.read_group(group, self._driver.options.flags["eps_hat"])
 
 
 class AdamW(Adam, torch.optim.AdamW):
@@ -111,7 +120,13 @@ class AdamW(Adam, torch.optim.AdamW):
         master_weights: bool = False,
         shard_group: Any = None,
         eps_hat: bool = False,
+        stochastic_rounding: bool = False,
+        state_bits: StateBits | None = None,
+        ema_decay: float | None = None,
+        decoupled_weight_decay: bool = True,  # Libraries rebuild an optimizer from its `defaults`.
     ) -> None:
+        if not decoupled_weight_decay:
+            raise ValueError("AdamW always decouples its weight decay. For an L2 penalty, use Adam.")
         super().__init__(
             params,
             lr,
@@ -133,4 +148,7 @@ class AdamW(Adam, torch.optim.AdamW):
             master_weights=master_weights,
             shard_group=shard_group,
             eps_hat=eps_hat,
+            stochastic_rounding=stochastic_rounding,
+            state_bits=state_bits,
+            ema_decay=ema_decay,
         )

@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._backends import cuda
-from ._gradients import Scaling
-from ._inputs import COUNT_KEY, UPDATE_KEY, GroupSetup, State, StepInputs
+from ._backends import graph_capture
 from ._options import Backend, Options
 from ._rules import adam as adam_rules
 from ._rules import sgd as sgd_rules
 from ._rules.base import Hyper, Rule
-from ._stepper import Stepper
+from ._state.slots import COUNT, UPDATE, State
+from ._step.driver import Driver
+from ._step.request import Groups, GroupSetup, Request
+from ._torch_private import disable_dynamo
 
 __all__ = ["adam", "adamw", "sgd"]
 
@@ -50,7 +51,9 @@ def adam(
 
     All state starts at zero. `steps` holds one fp32 count a parameter, on that parameter's device.
     """
-    options = Options(backend, max_grad_norm, max_grad_value, skip_nonfinite, zero_grads, eps_hat=eps_hat)
+    options = Options(
+        backend, max_grad_norm, max_grad_value, skip_nonfinite, zero_grads, rule_flags=(("eps_hat", eps_hat),)
+    )
     group = {
         "lr": lr,
         "betas": betas,
@@ -61,11 +64,11 @@ def adam(
         "maximize": maximize,
     }
     columns = {
-        COUNT_KEY: steps,
+        COUNT: steps,
         "exp_avg": exp_avgs,
         "exp_avg_sq": exp_avg_sqs,
         "max_exp_avg_sq": max_exp_avg_sqs,
-        UPDATE_KEY: updates,
+        UPDATE: updates,
     }
     _check_steps(params, steps)
     return _step(params, grads, columns, group, adam_rules.read_group(group, eps_hat), options)
@@ -115,7 +118,12 @@ def sgd(
 ) -> Tensor | None:
     """One SGD step. A None in `momentum_buffers` marks a first step, and is replaced by a new buffer."""
     options = Options(
-        backend, max_grad_norm, max_grad_value, skip_nonfinite, zero_grads, lr_in_momentum=lr_in_momentum
+        backend,
+        max_grad_norm,
+        max_grad_value,
+        skip_nonfinite,
+        zero_grads,
+        rule_flags=(("lr_in_momentum", lr_in_momentum),),
     )
     group = {
         "lr": lr,
@@ -126,11 +134,11 @@ def sgd(
         "maximize": maximize,
     }
     rule, hyper = sgd_rules.read_group(group, lr_in_momentum)
-    if nesterov and (not rule.slots or rule.counting):
+    if nesterov and (not rule.states or rule.counting):
         raise ValueError("Nesterov momentum requires a momentum and zero dampening")
-    if rule.slots and not isinstance(momentum_buffers, list):
+    if rule.states and not isinstance(momentum_buffers, list):
         raise TypeError("With momentum, momentum_buffers must be a list, holding None for a first step")
-    columns = {**dict.fromkeys(rule.slots, momentum_buffers), UPDATE_KEY: updates}
+    columns = {**dict.fromkeys(rule.states, momentum_buffers), UPDATE: updates}
     return _step(params, grads, columns, group, (rule, hyper), options)
 
 
@@ -143,12 +151,12 @@ def _check_steps(params: Sequence[Tensor], steps: Sequence[Tensor]) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _stepper_for(options: Options, rule: Rule, hint: Hashable) -> Stepper:
-    """The hint only picks which plan to try: a stepper checks its tensors on every call."""
-    return Stepper(options)
+def _driver_for(options: Options, rule: Rule, hint: Hashable) -> Driver:
+    """The hint only picks which plan to try: a driver checks its tensors on every call."""
+    return Driver(options)
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _step(
     params: Sequence[Tensor],
     grads: Sequence[Tensor],
@@ -159,26 +167,29 @@ def _step(
 ) -> Tensor | None:
     rule, hyper = reading
     columns = {key: column for key, column in optional_columns.items() if column is not None}
-    _check_arguments({"params": params, "grads": grads, **columns}, group, may_be_new=not rule.required_keys)
-    if options.zero_grads and UPDATE_KEY in columns:
-        written = {update.data_ptr() for update in columns[UPDATE_KEY]} - {0}
+    _check_arguments({"params": params, "grads": grads, **columns}, group, may_be_new=COUNT not in columns)
+    if options.zero_grads and UPDATE in columns:
+        written = {update.data_ptr() for update in columns[UPDATE]} - {0}
         if any(not grad.is_sparse and grad.data_ptr() in written for grad in grads):
             raise ValueError("zero_grads=True would erase updates that are written over the gradients")
-    if cuda.is_capturing():
-        cuda.refuse_host_tensors(group)
+    if graph_capture.capturing_device():
+        graph_capture.refuse_host_tensors(group)
     states: list[State | None] = [dict(zip(columns, row)) for row in zip(*columns.values())]
     states = states or [{} for _ in params]
 
-    def adopt(index: int, additions: State) -> State:
-        for key, tensor in additions.items():
+    def adopt(index: int, changes: State) -> None:
+        for key, tensor in changes.items():
             columns[key][index] = tensor
-        return {key: column[index] for key, column in columns.items()}
 
     describe: Callable[[int], str] = "params[{}]".format
-    setup = GroupSetup(rule, len(params), sync_free=True, writes_updates=UPDATE_KEY in columns)
-    stepper = _stepper_for(options, rule, (len(params), id(params[0]) if params else None))
-    stepper.step(StepInputs([setup], [hyper], list(params), list(grads), states, describe, adopt), Scaling())
-    return stepper.monitor.last_norm(params)
+    groups = Groups(
+        [GroupSetup(rule, sync_free=True, writes_updates=UPDATE in columns)], [len(params)], [hyper]
+    )
+    params = list(params)
+    driver = _driver_for(options, rule, (len(params), id(params[0]) if params else None))
+    with driver.lock:
+        driver.step(Request(groups, params, range(len(params)), params, list(grads), states, describe, adopt))
+        return driver.monitor.last_norm(params)
 
 
 def _check_arguments(lists: Mapping[str, Sequence[Any]], group: Mapping[str, Any], may_be_new: bool) -> None:
@@ -191,7 +202,7 @@ def _check_arguments(lists: Mapping[str, Sequence[Any]], group: Mapping[str, Any
             raise TypeError(f"{name} must be a list of tensors, not one tensor")
         if len(tensors) != len(lists["params"]):
             raise ValueError(f"Got {len(tensors)} {name} tensors for {len(lists['params'])} parameters")
-        optional = may_be_new and name not in ("params", "grads", UPDATE_KEY)
+        optional = may_be_new and name not in ("params", "grads", UPDATE)
         for kind in set(map(type, tensors)):
             if not issubclass(kind, Tensor) and not (optional and kind is type(None)):
                 raise TypeError(f"{name} must hold tensors, not {kind.__name__}")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ._optimizer import FusedOptimizer
-from ._options import Backend, Options
+from ._optimizer.base import FusedOptimizer
+from ._options import Backend, StateBits
 from ._rules import sgd
 from ._rules.base import Hyper, Rule
 
@@ -23,7 +23,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
     """
 
     _torch_class = torch.optim.SGD
-    _slot_keys = ("momentum_buffer", "velocity")
+    _state_keys = sgd.STATE_KEYS
 
     def __init__(
         self,
@@ -46,17 +46,23 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         master_weights: bool = False,
         shard_group: Any = None,
         lr_in_momentum: bool = False,
+        stochastic_rounding: bool = False,
+        state_bits: StateBits | None = None,
+        ema_decay: float | None = None,
     ) -> None:
-        options = Options(
-            backend,
-            max_grad_norm,
-            max_grad_value,
-            skip_nonfinite,
-            zero_grads,
-            master_weights,
+        self._set_options(
+            shard_group,
+            backend=backend,
+            max_grad_norm=max_grad_norm,
+            max_grad_value=max_grad_value,
+            skip_nonfinite=skip_nonfinite,
+            zero_grads=zero_grads,
+            master_weights=master_weights,
+            stochastic_rounding=stochastic_rounding,
+            state_bits=state_bits,
+            ema_decay=ema_decay,
             lr_in_momentum=lr_in_momentum,
         )
-        self._set_options(options, shard_group)
         self._torch_class.__init__(
             self,
             params,
@@ -72,4 +78,4 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         )
 
     def _read_group(self, group: Mapping[str, Any]) -> tuple[Rule, Hyper]:
-        return sgd.read_group(group, self._stepper.options.lr_in_momentum)
+        return sgd.read_group(group, self._driver.options.flags["lr_in_momentum"])

@@ -1,79 +1,124 @@
-"""A load and a store for each way of keeping a weight. `_master.py` describes the formats."""
+"""A load and a store for each format. `_state/formats.py` and `_state/packed_moments.py` are the twins.
+
+A load turns a tuple of addresses into a tuple of values, and a store does the reverse. `DTYPE` is that
+of the first stored tensor. A store's noise streams are numbered from `STREAM`.
+"""
 
 import triton
 import triton.language as tl
 
 from .memory import load, narrow, store, widen
+from .noise import draw
+
+_LEAST_SQUARE_BITS = tl.constexpr(31 << 23)
+_LEAST_SQUARE = tl.constexpr(2.0**-96)
+_GREATEST_SQUARE = tl.constexpr(1.75 * 2.0**31)
 
 
 @triton.jit
-def load_plain(
-    param: tl.tensor, master: tl.tensor, span: tl.tuple, DTYPE: tl.constexpr, ACCESS: tl.constexpr
-) -> tl.tensor:
-    return load(param, span, DTYPE, ACCESS)
+def load_plain(addresses: tl.tuple, span: tl.tuple, DTYPE: tl.constexpr, ACCESS: tl.constexpr) -> tl.tuple:
+    values: tl.tuple = ()
+    for index in tl.static_range(len(addresses)):
+        values += (load(addresses[index], span, DTYPE, ACCESS),)
+    return values
 
 
 @triton.jit
 def store_plain(
-    param: tl.tensor,
-    master: tl.tensor,
-    span: tl.tuple,
-    weight: tl.tensor,
-    DTYPE: tl.constexpr,
-    ACCESS: tl.constexpr,
-) -> None:
-    store(param, span, weight, DTYPE, ACCESS)
+    addresses: tl.tuple, span: tl.tuple, values: tl.tuple, noise: tl.tuple,
+    STREAM: tl.constexpr, DTYPE: tl.constexpr, ACCESS: tl.constexpr,
+) -> None:  # fmt: skip
+    for index in tl.static_range(len(addresses)):
+        store(addresses[index], span, values[index], DTYPE, ACCESS)
 
 
 @triton.jit
-def load_residual(
-    param: tl.tensor, master: tl.tensor, span: tl.tuple, DTYPE: tl.constexpr, ACCESS: tl.constexpr
-) -> tl.tensor:
-    high = load(param, span, tl.int16, ACCESS).to(tl.int32) << 16
-    residual = load(master, span, tl.int16, ACCESS).to(tl.int32)
+def store_stochastic(
+    addresses: tl.tuple, span: tl.tuple, values: tl.tuple, noise: tl.tuple,
+    STREAM: tl.constexpr, DTYPE: tl.constexpr, ACCESS: tl.constexpr,
+) -> None:  # fmt: skip
+    for index in tl.static_range(len(addresses)):
+        value = values[index].to(tl.float32)
+        high = (value.to(tl.int32, bitcast=True) + draw(noise, STREAM + index, 16)) >> 16
+        store(addresses[index], span, tl.where(value != value, 0x7FC0, high), tl.int16, ACCESS)
+
+
+@triton.jit
+def load_residual(addresses: tl.tuple, span: tl.tuple, DTYPE: tl.constexpr, ACCESS: tl.constexpr) -> tl.tuple:
+    high = load(addresses[0], span, tl.int16, ACCESS).to(tl.int32) << 16
+    residual = load(addresses[1], span, tl.int16, ACCESS).to(tl.int32)
     magnitude = high & 0x7FFFFFFF
     finite_and_nonzero = (magnitude != 0) & (magnitude < 0x7F800000)
-    return (high + tl.where(finite_and_nonzero, residual, 0)).to(tl.float32, bitcast=True)
+    return ((high + tl.where(finite_and_nonzero, residual, 0)).to(tl.float32, bitcast=True),)
 
 
 @triton.jit
 def store_residual(
-    param: tl.tensor,
-    master: tl.tensor,
-    span: tl.tuple,
-    weight: tl.tensor,
-    DTYPE: tl.constexpr,
-    ACCESS: tl.constexpr,
-) -> None:
+    addresses: tl.tuple, span: tl.tuple, values: tl.tuple, noise: tl.tuple,
+    STREAM: tl.constexpr, DTYPE: tl.constexpr, ACCESS: tl.constexpr,
+) -> None:  # fmt: skip
+    weight = values[0]
     bits = weight.to(tl.int32, bitcast=True)
-    store(param, span, tl.where(weight != weight, 0x7FC0, (bits + 0x8000) >> 16), tl.int16, ACCESS)
-    store(master, span, bits, tl.int16, ACCESS)
+    store(addresses[0], span, tl.where(weight != weight, 0x7FC0, (bits + 0x8000) >> 16), tl.int16, ACCESS)
+    store(addresses[1], span, bits, tl.int16, ACCESS)
 
 
 @triton.jit
-def load_copy(
-    param: tl.tensor, master: tl.tensor, span: tl.tuple, DTYPE: tl.constexpr, ACCESS: tl.constexpr
-) -> tl.tensor:
-    visible = widen(load(param, span, DTYPE, ACCESS), tl.float32)
-    exact = load(master, span, tl.float32, ACCESS)
-    return tl.where(widen(narrow(exact, DTYPE), tl.float32) == visible, exact, visible)
+def load_copy(addresses: tl.tuple, span: tl.tuple, DTYPE: tl.constexpr, ACCESS: tl.constexpr) -> tl.tuple:
+    visible = widen(load(addresses[0], span, DTYPE, ACCESS), tl.float32)
+    exact = load(addresses[1], span, tl.float32, ACCESS)
+    return (tl.where(widen(narrow(exact, DTYPE), tl.float32) == visible, exact, visible),)
 
 
 @triton.jit
 def store_copy(
-    param: tl.tensor,
-    master: tl.tensor,
-    span: tl.tuple,
-    weight: tl.tensor,
-    DTYPE: tl.constexpr,
-    ACCESS: tl.constexpr,
-) -> None:
-    store(param, span, weight, DTYPE, ACCESS)
-    store(master, span, weight, tl.float32, ACCESS)
+    addresses: tl.tuple, span: tl.tuple, values: tl.tuple, noise: tl.tuple,
+    STREAM: tl.constexpr, DTYPE: tl.constexpr, ACCESS: tl.constexpr,
+) -> None:  # fmt: skip
+    store(addresses[0], span, values[0], DTYPE, ACCESS)
+    store(addresses[1], span, values[0], tl.float32, ACCESS)
+
+
+@triton.jit
+def _square_of(code: tl.tensor) -> tl.tensor:
+    return ((code << 21) + _LEAST_SQUARE_BITS).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def load_packed(addresses: tl.tuple, span: tl.tuple, DTYPE: tl.constexpr, ACCESS: tl.constexpr) -> tl.tuple:
+    word = load(addresses[0], span, tl.int16, ACCESS).to(tl.int32)
+    square = _square_of(word & 511)
+    code = ((word >> 9) & 63).to(tl.float32)
+    # code / (128 - 2 * code) * sqrt(square), with one slow instruction where it has two.
+    below = tl.fma(code, -2.0, 128.0)
+    size = code * square * tl.rsqrt(below * below * square)
+    return (size.to(tl.int32, bitcast=True) | (word & -0x80000000)).to(tl.float32, bitcast=True), square
+
+
+@triton.jit
+def store_packed(
+    addresses: tl.tuple, span: tl.tuple, values: tl.tuple, noise: tl.tuple,
+    STREAM: tl.constexpr, DTYPE: tl.constexpr, ACCESS: tl.constexpr,
+) -> None:  # fmt: skip
+    mean, square = values[0].to(tl.float32), values[1].to(tl.float32)
+    square = tl.maximum(tl.minimum(square, _GREATEST_SQUARE), _LEAST_SQUARE)  # NaN takes the greatest.
+    square_code = (square.to(tl.int32, bitcast=True) + draw(noise, STREAM + 1, 21) - _LEAST_SQUARE_BITS) >> 21
+
+    # The levels are 1 / k. Choose between the two around `level`, so that they average to it.
+    level = tl.minimum(tl.fma(tl.abs(mean) * 0.03125, tl.rsqrt(_square_of(square_code)), 0.015625), 1.0)
+    lower = tl.rsqrt(level * level).to(tl.int32)
+    whole = lower.to(tl.float32)
+    one_plus_chance = tl.fma(tl.fma(level, whole, level - 1), whole, 1.0)
+    one_plus_noise = (draw(noise, STREAM, 23) | 0x3F800000).to(tl.float32, bitcast=True)
+    mean_code = tl.maximum(tl.where(one_plus_noise < one_plus_chance, 64, 63) - lower, 0)
+    sign = (mean.to(tl.int32, bitcast=True) >> 16) & 0x8000
+    store(addresses[0], span, sign | (mean_code << 9) | square_code, tl.int16, ACCESS)
 
 
 FORMATS = {
     "plain": (load_plain, store_plain),
+    "stochastic": (load_plain, store_stochastic),
     "residual": (load_residual, store_residual),
     "copy": (load_copy, store_copy),
+    "packed": (load_packed, store_packed),
 }

@@ -67,3 +67,16 @@ def store(
         tl.store(pointers, narrow(values, DTYPE), cache_modifier=modifier)
     else:
         tl.store(pointers, narrow(values, DTYPE), mask=span[1] < span[2], cache_modifier=modifier)
+
+
+@triton.jit
+def load_or(address: tl.tensor, default: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """The value at each address, or the default where the address is 0."""
+    address = address.to(tl.int64)
+    return tl.load(address.to(tl.pointer_type(DTYPE)), mask=address != 0, other=default)
+
+
+@triton.jit
+def from_bits(bits: tl.tensor) -> tl.tensor:
+    """An fp64 argument, which travels as an integer: Triton would pass a float as fp32."""
+    return bits.to(tl.int64).to(tl.float64, bitcast=True)

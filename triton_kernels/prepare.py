@@ -7,14 +7,39 @@ the fp64 arithmetic is done once a tensor.
 import triton
 import triton.language as tl
 
-from . import tables
+from .memory import from_bits, load_or
+from .tables import (
+    AVERAGE_GAIN,
+    COEFFICIENT_WIDTH,
+    COUNT_ADDRESS,
+    DECOUPLED,
+    FIRST_RULE_COEFFICIENT,
+    FIRST_RULE_HYPER,
+    FP64_TAG,
+    GRAD_FACTOR,
+    GRAD_LIMIT,
+    GROUP,
+    HYPER_WIDTH,
+    INLINE_RATES,
+    KEEP,
+    L2,
+    LIVE,
+    LR,
+    MAXIMIZE,
+    NOISE_STEP,
+    PRIVATE_COUNT_ADDRESS,
+    ROW_WIDTH,
+    SHRINK,
+    UNSCALE,
+    WEIGHT_DECAY,
+)
 
 
 @triton.jit
 def _hyper(group: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
     literal = tl.load(group + COLUMN).to(tl.float64, bitcast=True)
-    tagged = tl.load(group + tables.HYPER_WIDTH + COLUMN)
-    tag = tagged & tables.FP64_TAG
+    tagged = tl.load(group + HYPER_WIDTH + COLUMN)
+    tag = tagged & FP64_TAG
     is_fp64 = tag != 0
     is_fp32 = (tagged != 0) & (tag == 0)
     from_fp64 = tl.load((tagged - tag).to(tl.pointer_type(tl.float64)), mask=is_fp64, other=0.0)
@@ -22,61 +47,83 @@ def _hyper(group: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
     return tl.where(is_fp64, from_fp64, tl.where(is_fp32, from_fp32.to(tl.float64), literal))
 
 
-@triton.jit(do_not_specialize=["tensors", "lr0", "lr1", "lr2", "lr3"])
+@triton.jit
+def _advance(cell: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    pointer = tl.load(cell).to(tl.pointer_type(DTYPE))
+    count = tl.load(pointer, mask=live, other=1) + 1
+    tl.store(pointer, count, mask=live)
+    return count.to(tl.float64)
+
+
+@triton.jit(
+    do_not_specialize=["tensors", "unscale", "clip", "skip", "limit", "ema_decay", "lr0", "lr1", "lr2", "lr3"]
+)
 def prepare_kernel(
     rows: tl.tensor,
     inputs: tl.tensor,
     coefficients: tl.tensor,
     tensors: tl.int32,
-    unscale: tl.tensor,
-    clip: tl.tensor,
-    skip: tl.tensor,
+    unscale: tl.int64,
+    clip: tl.int64,
+    skip: tl.int64,
+    limit: tl.int64,
+    ema_decay: tl.int64,
     lr0: tl.int64,
     lr1: tl.int64,
     lr2: tl.int64,
     lr3: tl.int64,
     DERIVE: tl.constexpr,
+    COUNT: tl.constexpr,
+    PRIVATE_COUNT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`lr0` to `lr3` hold the bits of fp64 values: Triton would pass a float as fp32."""
+    """`unscale`, `clip` and `skip` are addresses, or 0. The arguments after them are the bits of fp64 values.
+
+    `COUNT` and `PRIVATE_COUNT` are dtypes, or None where there is no such count.
+    """
     lane = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     in_range = lane < tensors
     tensor = tl.minimum(lane, tensors - 1)
-    row = rows + tensor * tables.ROW_WIDTH
-    number = tl.load(row + tables.GROUP)
-    group = inputs + tensors + number * (2 * tables.HYPER_WIDTH)
+    row = rows + tensor * ROW_WIDTH
+    number = tl.load(row + GROUP)
+    group = inputs + tensors + number * (2 * HYPER_WIDTH)
+    out = coefficients + tensor * COEFFICIENT_WIDTH
     # Loaded by every lane: the interpreter gives a mask the wrong dtype if a scalar goes into it.
-    skipped = tl.load(skip + tl.zeros_like(lane))
-    live = in_range & (tl.load(inputs + tensor) != tables.NO_GRAD) & (skipped == 0)
+    every_lane = tl.zeros_like(number)
+    live = in_range & (load_or(skip + every_lane, 0, tl.int8) == 0)
 
-    count_address = tl.load(row + tables.COUNT)
-    count_pointer = count_address.to(tl.pointer_type(tl.float32))
-    counted = live & (count_address != 0)
-    # A tensor without a count is past its first step.
-    count = tl.load(count_pointer, mask=counted, other=1.0) + 1
-    tl.store(count_pointer, count, mask=counted)
+    count = tl.full((BLOCK,), 2.0, tl.float64)  # A tensor without a count is past its first step.
+    if COUNT is not None:
+        count = _advance(row + COUNT_ADDRESS, live, COUNT)
+        noise_step = (out + NOISE_STEP).to(tl.pointer_type(tl.int32), bitcast=True)
+        tl.store(noise_step, count.to(tl.int64).to(tl.int32), mask=in_range)
+    if PRIVATE_COUNT is not None:
+        count = _advance(row + PRIVATE_COUNT_ADDRESS, live, PRIVATE_COUNT)
 
     inline_rates = (lr0, lr1, lr2, lr3)
-    inline_bits = tl.zeros_like(number)
-    for index in tl.static_range(tables.INLINE_RATES):
+    inline_bits = every_lane
+    for index in tl.static_range(INLINE_RATES):
         inline_bits = tl.where(number == index, inline_rates[index].to(tl.int64), inline_bits)
-    lr = _hyper(group, tables.LR) + inline_bits.to(tl.float64, bitcast=True)  # One of the two is zero.
-    weight_decay = _hyper(group, tables.WEIGHT_DECAY)
-    decoupled = _hyper(group, tables.DECOUPLED) != 0
+    lr = _hyper(group, LR) + from_bits(inline_bits)  # One of the two is zero.
+    weight_decay = _hyper(group, WEIGHT_DECAY)
+    decoupled = _hyper(group, DECOUPLED) != 0
     shrink = tl.where(decoupled, lr * weight_decay, 0)
-    sign = 1 - 2 * _hyper(group, tables.MAXIMIZE)
+    sign = 1 - 2 * _hyper(group, MAXIMIZE)
     rule_hypers: tl.tuple = ()
-    for column in tl.static_range(tables.FIRST_RULE_HYPER, tables.MAX_GRAD_VALUE):
+    for column in tl.static_range(FIRST_RULE_HYPER, HYPER_WIDTH):
         rule_hypers += (_hyper(group, column),)
-    derived = DERIVE(lr, rule_hypers, count.to(tl.float64))
+    tiny: tl.constexpr = 2.0**-1022 if coefficients.dtype.element_ty.is_fp64() else 2.0**-126
+    derived = DERIVE(lr, rule_hypers, count, tl.full((), tiny, tl.float64))
 
-    out = coefficients + tensor * tables.COEFFICIENT_WIDTH
-    tl.store(out + tables.LIVE, tl.where(live, 1.0, 0.0), mask=in_range)
-    tl.store(out + tables.UNSCALE, tl.load(unscale), mask=in_range)
-    tl.store(out + tables.GRAD_FACTOR, sign * tl.load(unscale) * tl.load(clip), mask=in_range)
-    tl.store(out + tables.GRAD_LIMIT, _hyper(group, tables.MAX_GRAD_VALUE), mask=in_range)
-    tl.store(out + tables.L2, tl.where(decoupled, 0, weight_decay), mask=in_range)
-    tl.store(out + tables.KEEP, 1 - shrink, mask=in_range)
-    tl.store(out + tables.SHRINK, shrink, mask=in_range)
-    for index in tl.static_range(tables.RULE_COEFFICIENTS):
-        tl.store(out + tables.FIRST_RULE_COEFFICIENT + index, derived[index], mask=in_range)
+    inverse_scale = load_or(unscale + every_lane, 1.0, tl.float64)
+    grad_factor = sign * inverse_scale * load_or(clip + every_lane, 1.0, tl.float64)
+    tl.store(out + LIVE, tl.where(live, 1.0, 0.0), mask=in_range)
+    tl.store(out + UNSCALE, inverse_scale, mask=in_range)
+    tl.store(out + GRAD_FACTOR, grad_factor, mask=in_range)
+    tl.store(out + GRAD_LIMIT, from_bits(limit), mask=in_range)
+    tl.store(out + L2, tl.where(decoupled, 0, weight_decay), mask=in_range)
+    tl.store(out + KEEP, 1 - shrink, mask=in_range)
+    tl.store(out + SHRINK, shrink, mask=in_range)
+    tl.store(out + AVERAGE_GAIN, 1 - from_bits(ema_decay), mask=in_range)
+    for index in tl.static_range(len(derived)):
+        tl.store(out + FIRST_RULE_COEFFICIENT + index, derived[index], mask=in_range)

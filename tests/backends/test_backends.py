@@ -4,11 +4,10 @@ import warnings
 
 import pytest
 import torch
-from support import CUDA, TRITON, assert_agrees, everything, needs_triton, refused, run_python
+from support import TRITON, assert_agrees, everything, internals, needs_triton, refused, run_python
 from torch import nn
 
 import torch_ext_optim
-from torch_ext_optim import _routing, _stepper
 
 
 @pytest.mark.parametrize(
@@ -66,38 +65,43 @@ def test_one_update_launch_for_each_dtype_across_groups(kind):
         param.grad = torch.ones(param.numel() + 1, dtype=param.dtype)[1:]
     with recorded_launches() as launches:
         TRITON.make(kind, groups).step()
-    assert [launch.kernel.__name__ for launch in launches] == ["prepare_kernel", "update_kernel"] * 2
+    assert [launch.kernel.__name__ for launch in launches] == ["owners_kernel"] * 2 + [
+        "prepare_kernel",
+        "update_kernel",
+    ] * 2
 
 
-def test_ordinary_training_plans_once(impl, kind, monkeypatch):
-    plans, build_plan = [], _stepper.build_plan
-    monkeypatch.setattr(_stepper, "build_plan", lambda *args: plans.append(1) or build_plan(*args))
+def test_ordinary_training_checks_one_parameter_and_plans_each_set_once(impl, kind):
     params = [impl.param(3) for _ in range(3)]
     optimizer = impl.make(kind, [*params, impl.param(3).requires_grad_(False)])
     scheduler, old_grads = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10), []
-    for live in (params, params, params[:1], params[1:], [], params):
-        old_grads += [param.grad for param in params]  # So that new gradients get new addresses.
-        optimizer.zero_grad()
-        impl.train(optimizer, live, 1)
-        scheduler.step()
-    assert len(plans) == 1
+    with (
+        internals.calls_of(internals.planner.Planner, "build") as plans,
+        internals.calls_of(internals.inspection.Inspector, "place") as checks,
+    ):
+        for live in (params, params, params[:1], params[1:], [], params, params[:1]):
+            old_grads += [param.grad for param in params]  # So that new gradients get new addresses.
+            optimizer.zero_grad()
+            params[0].data = params[0].data.clone()
+            impl.train(optimizer, live, 1)
+            scheduler.step()
+    assert plans.call_count == 4
+    assert checks.call_count == 2  # Without state, and with it.
 
 
 @pytest.fixture
 def broken_compiler(monkeypatch):
-    from torch_ext_optim._backends import cuda, interpreter
+    launcher = internals.triton_backend("launchers").launcher_class(torch.device(TRITON.device))
+    compile = launcher.compile
 
-    link = cuda.CudaLink if CUDA else interpreter.InterpreterLink
-    bind = link.bind
-
-    def fail_late(self, kernel, programs, args, constants, options):
+    def fail_late(self, variant):
         # A later batch or a later step, after one that compiles.
-        if str(constants.get("PARAM")) == "bf16" or constants.get("GRAD_WRITE") == "unscale":
+        if str(variant.constants.get("PARAM")) == "bf16" or variant.constants.get("GRAD_WRITE") == "unscale":
             raise RuntimeError("Failed to find C compiler")
-        return bind(self, kernel, programs, args, constants, options)
+        return compile(self, variant)
 
-    monkeypatch.setattr(link, "bind", fail_late)
-    monkeypatch.setattr(_routing, "AUTO_TRITON_DEVICE", TRITON.device)
+    monkeypatch.setattr(launcher, "compile", fail_late)
+    monkeypatch.setattr(internals.routing, "AUTO_TRITON_DEVICE", TRITON.device)
 
 
 @needs_triton
@@ -147,7 +151,7 @@ def test_without_triton():
     script = f"""
 import sys; sys.modules["triton"] = None
 import pytest, torch, torch_ext_optim
-torch_ext_optim._routing.AUTO_TRITON_DEVICE = "{TRITON.device}"
+sys.modules["{internals.ROUTING}"].AUTO_TRITON_DEVICE = "{TRITON.device}"
 param = torch.ones(2, device="{TRITON.device}", requires_grad=True)
 param.grad = torch.ones_like(param)
 with pytest.warns(UserWarning, match="Triton cannot be imported"):

@@ -3,7 +3,7 @@
 import pytest
 from support import ROOT, needs_triton, run_python
 
-pytestmark = needs_triton
+pytestmark = [needs_triton, pytest.mark.slow]
 
 
 def kernels_checked(*arguments):
@@ -21,4 +21,4 @@ def test_other_gpus(target):
 
 
 def test_sizes_and_hyperparameters_cause_no_recompilation():
-    assert kernels_checked("no_recompilation") == 3
+    assert kernels_checked("no_recompilation") == 5

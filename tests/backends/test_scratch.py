@@ -1,25 +1,18 @@
 """All of a thread's optimizers share the CPU's scratch memory, and none can spoil it for another."""
 
-import platform
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import FOREACH, assert_agrees, everything, run_python
+from support import FOREACH, assert_agrees, everything
+from support.internals import kept_scratch, scratch
 from torch import nn
 from torch._subclasses import FakeTensorMode
-
-from torch_ext_optim._backends import scratch
 
 
 @pytest.fixture(autouse=True)
 def no_buffers_yet(monkeypatch):
     monkeypatch.setattr(scratch, "_buffers", scratch._Buffers())
-
-
-def kept_columns(optimizer):
-    (job,) = optimizer._stepper._plan.jobs
-    return list(job.runner._cpu_pool._by_forms.values())
 
 
 def two_parameters(side):
@@ -78,7 +71,7 @@ def test_ever_new_shapes_do_not_grow_the_pool():
     for rows in range(1, 50):
         table.grad = (torch.arange(50) < rows).float()[:, None].expand(50, 2).to_sparse(1)
         optimizer.step()
-        assert 0 < len(kept_columns(optimizer)) <= 21
+        assert 0 < len(kept_scratch(optimizer)) <= 21
 
 
 def test_steady_steps_make_no_views_however_many_tensors(monkeypatch):
@@ -97,7 +90,7 @@ def test_an_optimizer_that_moves_to_another_thread_takes_that_threads_scratch():
 
     def scratch_of_a_step():
         FOREACH.train(optimizer, params, 1)
-        ((spare,),) = (columns.values() for columns in kept_columns(optimizer))
+        ((spare,),) = (columns.values() for columns in kept_scratch(optimizer))
         return spare.whole
 
     with ThreadPoolExecutor(1) as other:
@@ -109,20 +102,5 @@ def test_working_copies_keep_their_tensors_order():
     params = [nn.Parameter(torch.ones(2, 3, 4, 5).to(memory_format=torch.channels_last)), FOREACH.param(3)]
     optimizer = FOREACH.make("Adam", params)
     FOREACH.train(optimizer, params, 1)
-    ((spare,),) = (columns.values() for columns in kept_columns(optimizer))
+    ((spare,),) = (columns.values() for columns in kept_scratch(optimizer))
     assert [view.stride() for view in spare.views] == [param.stride() for param in params]
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="concerns glibc's allocator")
-def test_temporaries_are_not_faulted_in_for_each_block():
-    script = """
-import resource, torch, torch_ext_optim
-param = torch.ones(40, 1 << 19)
-param.grad = torch.ones_like(param)
-optimizer = torch_ext_optim.SGD([param], momentum=0.9, weight_decay=0.1, nesterov=True, max_grad_norm=1.0)
-for _ in range(4):
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    optimizer.step()
-print((resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) * resource.getpagesize() / param.nbytes)
-"""
-    assert float(run_python("-c", script)) < 0.2

@@ -5,18 +5,14 @@ import weakref
 
 import pytest
 import torch
-from support import assert_agrees, everything, refused
+from support import assert_agrees, everything, internals, refused
 from torch import nn
 
-from torch_ext_optim import _batch, _watch
 
-
-@pytest.fixture(params=["snapshot", "native-check", "python-check"])
+@pytest.fixture(params=["native-check", "python-check"])
 def each_check(request, monkeypatch):
-    if request.param != "snapshot":
-        monkeypatch.setattr(_batch, "take_snapshot", lambda tensors: None)
     if request.param == "python-check":
-        monkeypatch.setattr(_watch, "_native_check", lambda tensors: _watch._never)
+        monkeypatch.setattr(internals.torch_private, "tensor_guard", lambda tensors: None)
 
 
 def slot(optimizer, param):
@@ -163,13 +159,6 @@ def test_edit_takes_effect(impl, name, edit, each_check):
         return everything(optimizer) + ([] if bystander is None else [bystander])
 
     assert_agrees(impl, story)
-
-
-def test_this_torch_has_the_native_check():
-    tensors = [torch.ones(2, 2)]
-    check = _watch._native_check(tensors)
-    assert check(*tensors)
-    assert not check(tensors[0].t())
 
 
 def test_a_step_count_can_be_set_to_a_number(impl):

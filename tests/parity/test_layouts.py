@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-from support import ATEN, FOREACH, TRITON, assert_agrees, everything, needs_triton, refused
+from support import ATEN, FOREACH, TRITON, assert_agrees, everything, internals, needs_triton, refused
 from torch import nn
-
-from torch_ext_optim._backends import foreach
 
 LAYOUTS = {
     "contiguous": lambda t: t,
@@ -21,7 +19,7 @@ SHAPE = (7, 6, 5, 11)
 @pytest.mark.parametrize("other_layout", LAYOUTS)
 @pytest.mark.parametrize("other", ["grad", "state"])
 def test_every_pairing_of_layouts(impl, param_layout, other_layout, other, monkeypatch):
-    monkeypatch.setattr(foreach, "CPU_BLOCK", 200)  # Smaller than a slice of the first dimension.
+    monkeypatch.setattr(internals.scratch, "CPU_BLOCK", 200)  # Smaller than a slice of the first dimension.
 
     def story(side):
         params = [nn.Parameter(LAYOUTS[param_layout](side.randn(*SHAPE))), side.param(5)]
@@ -43,7 +41,7 @@ def test_every_pairing_of_layouts(impl, param_layout, other_layout, other, monke
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("master_weights", [False, True])
 def test_16_bit_results_do_not_depend_on_layout(impl, layout, master_weights, monkeypatch):
-    monkeypatch.setattr(foreach, "CPU_BLOCK", 1000)
+    monkeypatch.setattr(internals.scratch, "CPU_BLOCK", 1000)
     for arrange in (LAYOUTS["contiguous"], LAYOUTS[layout]):
         shapes = [SHAPE, (2, 3, 2, 2), (3, 2, 2, 3)]
         values = [torch.arange(torch.Size(s).numel(), device=impl.device).view(s) % 61 for s in shapes]
@@ -194,32 +192,11 @@ def test_more_than_2_to_the_31_elements(side, monkeypatch):
 
 def _interpret_the_last_blocks(monkeypatch):
     """The whole grid would take an hour, so run only the programs that lie past 2**31."""
-    from triton.runtime.interpreter import interpreter_builder
-
-    from torch_ext_optim._backends import interpreter
-    from torch_ext_optim._backends import triton as backend
-
-    block = backend.SETTINGS["sgd"]["2"]["block"]
+    runner = internals.triton_backend("runner")
+    block = internals.SETTINGS["sgd"]["2"]["block"]
     skipped = 2**31 // block
-    bind = interpreter.InterpreterLink.bind
-
-    def bind_last(self, kernel, programs, *rest):
-        if kernel is not backend.update_kernel:
-            return bind(self, kernel, programs, *rest)
-        launch = bind(self, kernel, programs - skipped, *rest)
-
-        def launch_last(*args):
-            with monkeypatch.context() as patch:
-                patch.setattr(
-                    type(interpreter_builder),
-                    "set_grid_idx",
-                    lambda builder, x, y, z: setattr(builder, "grid_idx", (x + skipped, y, z)),
-                )
-                launch(*args)
-
-        return launch_last
-
-    monkeypatch.setattr(interpreter.InterpreterLink, "bind", bind_last)
+    monkeypatch.setattr(runner, "_launches", lambda blocks, warps: [(skipped, blocks - skipped)])
+    monkeypatch.setattr(runner.TritonRunner, "_find_owners", lambda runner: runner._owners.zero_())
     param = nn.Parameter(torch.empty(HUGE, dtype=torch.bfloat16))  # Untouched pages cost no memory.
     param.grad = param.detach()
     param.data[-5000:] = 1

@@ -33,6 +33,10 @@ def test_the_public_surface():
         "shard_group",
         "get_master_weights",
         "set_master_weights",
+        "ema_decay",
+        "get_averaged_weights",
+        "averaged_weights",
+        "step_in_backward",
     }
 
 

@@ -9,14 +9,14 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import torch_ext_optim
-from torch_ext_optim._entry import Entry
+
+from . import internals
 
 ROOT = Path(__file__).parents[2]
 KINDS = ("SGD", "Adam", "AdamW")
@@ -66,9 +66,7 @@ class Impl:
         return self.module is torch.optim
 
     def active(self):
-        if self.name == "cpu-gpu-style":  # The foreach code that a GPU runs, which never reads a count.
-            return mock.patch.object(Entry, "counts_on_device", True)
-        return contextlib.nullcontext()
+        return internals.counts_as_on_a_gpu() if self.name.endswith("gpu-style") else contextlib.nullcontext()
 
 
 FOREACH = Impl("cpu-foreach", "cpu", {"backend": "foreach"})
@@ -85,12 +83,16 @@ BACKENDS = ["foreach", *(["triton"] if HAS_TRITON else [])]
 
 
 def assert_close(got, want):
-    """Within a few roundings, on weights and state of order one."""
+    """Within a few roundings of each element, or of its tensor's largest if that is below one."""
     assert len(got) == len(want)
     for ours, theirs in zip(got, want):
         tolerance = 1e-12 if ours.dtype in (torch.float64, torch.complex128) else 2e-6
+        sizes = theirs.detach().to_dense().abs().double().nan_to_num(0, 0)
+        scale = (
+            min(1.0, sizes.max().item()) if sizes.numel() > 8 else 1.0
+        )  # A few elements may all have cancelled.
         torch.testing.assert_close(
-            ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True, check_device=False
+            ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True, check_device=False
         )
 
 

@@ -1,1 +1,1 @@
-"""The ways of running a batch's update. Each implements `base.Runner`."""
+"""The ways of running a batch's update. Each implements `interface.Runner`, and none imports another."""

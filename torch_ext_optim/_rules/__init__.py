@@ -1,1 +1,1 @@
-"""Each optimizer's state slots, hyperparameters and formula in tensor ops."""
+"""Each optimizer's hyperparameters, state checks and formula. A rule knows no backend and no format."""

@@ -1,36 +1,37 @@
-"""Adam and AdamW in tensor ops. `triton_kernels/adam.py` is the twin."""
+"""Adam and AdamW. `triton_kernels/rules/adam.py` is the twin."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import ops
-from .base import Hyper, Packed, Rule, Scalar, read_scalar
+from .base import Hyper, ListOps, Rule, Scalar, TensorMismatch, Tensors, read_scalar
+
+STATE_KEYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_REQUIRED_KEYS = ("step", "exp_avg", "exp_avg_sq")
 
 
 class AdamRule(Rule):
-    kernel = "adam"
+    name = "adam"
+    kernel = "torch_ext_optim.triton_kernels.rules.adam"
     sparse_refusal = "Adam does not support sparse gradients, please consider SparseAdam instead"
-    required_keys = ("step", "exp_avg", "exp_avg_sq")
     counting = "saved"
-    uses_spare = True
 
-    def __init__(self, amsgrad: bool) -> None:
-        self.amsgrad = amsgrad
-        self.slots = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if amsgrad else ("exp_avg", "exp_avg_sq")
+    def __init__(self, amsgrad: bool, eps_hat: bool) -> None:
+        self.amsgrad, self.eps_hat = amsgrad, eps_hat
+        self.states = STATE_KEYS if amsgrad else STATE_KEYS[:2]
 
     def apply(
         self,
-        targets: list[Tensor],
-        grads: list[Tensor],
-        states: list[list[Tensor]],
+        ops: ListOps,
+        targets: Tensors,
+        grads: Tensors,
+        states: list[Tensors],
         hyper: Hyper,
         count: Scalar,
-        spare: Packed | None,
     ) -> None:
-        beta1, beta2, eps, eps_hat = hyper.own
+        beta1, beta2, eps, _ = hyper.own
         means, squares = states[:2]
         ops.lerp_(means, grads, 1 - beta1)
         ops.scale_(squares, beta2)
@@ -39,37 +40,59 @@ class AdamRule(Rule):
             torch._foreach_maximum_(states[2], squares)
         # Scaling eps and the step size saves dividing every element by the correction.
         root_correction2 = (1 - beta2**count) ** 0.5
-        roots = ops.shifted_roots(states[-1], eps if eps_hat else eps * root_correction2, spare)
+        if not self.eps_hat:
+            eps = _scaled_eps(eps, root_correction2, squares[0].dtype)
+        roots = ops.shifted_roots(states[-1], eps)
         ops.add_ratios_(targets, means, roots, -hyper.lr * root_correction2 / (1 - beta1**count))
 
-    def apply_aten(
-        self,
-        weights: list[Tensor],
-        grads: list[Tensor],
-        states: list[list[Tensor]],
-        hyper: Hyper,
-        count: float,
+    def check_state(self, held: Collection[str]) -> None:
+        missing = [key for key in _REQUIRED_KEYS if key not in held]
+        if 0 < len(missing) < len(_REQUIRED_KEYS):
+            raise TensorMismatch(f"its state lacks {', '.join(missing)}; it has {', '.join(map(str, held))}")
+
+    def has_single_pass(self, reads_counts: bool) -> bool:
+        return reads_counts or not self.eps_hat
+
+    def apply_single_pass(
+        self, weights: Tensors, grads: Tensors, states: list[Tensors], hyper: Hyper, count: Scalar, **amp: Any
     ) -> None:
-        beta1, beta2, eps, eps_hat = map(float, hyper.own)
-        single_pass = torch._fused_adamw_ if hyper.decoupled else torch._fused_adam_
+        beta1, beta2, eps, _ = map(float, hyper.own)
+        if isinstance(count, Tensor):
+            counts = list(count.float().unbind())
+        else:
+            counts = [torch.full((), count, dtype=torch.float32, device=weights[0].device)] * len(weights)
+        single_pass: Any = torch._fused_adamw_ if hyper.decoupled else torch._fused_adam_
         single_pass(
             weights,
             grads,
             states[0],
             states[1],
             states[2] if self.amsgrad else [],
-            [torch.full((), count, dtype=torch.float32, device="cpu")] * len(weights),
-            lr=float(hyper.lr),
+            counts,
+            lr=hyper.lr,
             beta1=beta1,
             beta2=beta2,
-            weight_decay=float(hyper.weight_decay),
-            eps=eps / (1 - beta2**count) ** 0.5 if eps_hat else eps,
+            weight_decay=hyper.weight_decay,
+            eps=eps / (1 - beta2**count) ** 0.5 if self.eps_hat else eps,
             amsgrad=self.amsgrad,
             maximize=bool(hyper.maximize),
+            **amp,
         )
 
 
-_VARIANTS = {amsgrad: AdamRule(amsgrad) for amsgrad in (False, True)}
+def _scaled_eps(eps: Scalar, factor: Scalar, dtype: torch.dtype) -> Scalar:
+    """An eps that underflowed would turn a zero gradient into 0 / 0."""
+    scaled, tiny = eps * factor, 2.0**-1022 if dtype is torch.float64 else 2.0**-126
+    if isinstance(scaled, float):
+        return scaled if scaled >= tiny else min(float(eps), tiny)
+    return (
+        scaled.clamp(min=eps.clamp(max=tiny)) if isinstance(eps, Tensor) else scaled.clamp(min=min(eps, tiny))
+    )
+
+
+_VARIANTS = {
+    (amsgrad, eps_hat): AdamRule(amsgrad, eps_hat) for amsgrad in (False, True) for eps_hat in (False, True)
+}
 
 
 def read_group(group: Mapping[str, Any], eps_hat: bool) -> tuple[Rule, Hyper]:
@@ -83,6 +106,6 @@ def read_group(group: Mapping[str, Any], eps_hat: bool) -> tuple[Rule, Hyper]:
         read_scalar("weight_decay", group["weight_decay"]),
         1.0 if group["decoupled_weight_decay"] else 0.0,
         1.0 if group["maximize"] else 0.0,
-        (*betas, read_scalar("eps", group["eps"]), float(eps_hat)),
+        (*betas, read_scalar("eps", group["eps"]), 1.0 if eps_hat else 0.0),
     )
-    return _VARIANTS[bool(group["amsgrad"])], hyper
+    return _VARIANTS[bool(group["amsgrad"]), eps_hat], hyper

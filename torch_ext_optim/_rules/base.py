@@ -1,13 +1,21 @@
 """What the step needs to know about an optimizer."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Collection
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
-# A tensor only where reading it would wait for a device.
+from .._tensors.unwrap import whole
+from .._torch_private import ops_are_intercepted
+
+# A tensor only where the host must not read it.
 Scalar = float | Tensor
+Tensors = list[Tensor]
+
+
+class TensorMismatch(ValueError):
+    """A tensor cannot be stepped. The catcher knows the parameter's name."""
 
 
 class Hyper(NamedTuple):
@@ -17,61 +25,64 @@ class Hyper(NamedTuple):
     weight_decay: Scalar
     decoupled: float
     maximize: float
-    own: tuple[Scalar, Scalar, Scalar, Scalar]  # In the order that the rule's kernel takes them.
-
-    def flat(self) -> tuple[Scalar, ...]:
-        return (self.lr, self.weight_decay, self.decoupled, self.maximize, *self.own)
+    own: tuple[Scalar, ...]  # At most four, in the order that the rule's kernel takes them.
 
 
-class Packed(NamedTuple):
-    """A list of tensors in one run of memory, so that one op can work on them all."""
+class ListOps(Protocol):
+    """Arithmetic on parallel lists of tensors. A coefficient may also hold one value for each tensor."""
 
-    whole: Tensor  # Flat, or for a list of one, that one.
-    views: list[Tensor]
+    def scaled(self, tensors: Tensors, factor: Scalar) -> Tensors: ...
+    def plus_scaled(self, tensors: Tensors, others: Tensors, factor: Scalar) -> Tensors: ...
+    def shifted_roots(self, tensors: Tensors, amount: Scalar) -> Tensors: ...
+    def scale_(self, tensors: Tensors, factor: Scalar) -> None: ...
+    def add_scaled_(self, tensors: Tensors, others: Tensors, factor: Scalar) -> None: ...
+    def accumulate_(self, tensors: Tensors, decay: Scalar, others: Tensors, gain: Scalar) -> None: ...
+    def add_squares_(self, tensors: Tensors, others: Tensors, factor: Scalar) -> None: ...
+    def add_ratios_(self, tensors: Tensors, above: Tensors, below: Tensors, factor: Scalar) -> None: ...
+    def lerp_(self, tensors: Tensors, ends: Tensors, weight: Scalar) -> None: ...
 
 
 class Rule(ABC):
     """One variant of an optimizer. Variants are singletons, compared by identity."""
 
-    kernel: ClassVar[str]  # The module in `triton_kernels` with the same formula.
+    name: ClassVar[str]  # Its key among the tuned launch settings, if it has any.
+    kernel: ClassVar[str]  # The module with the same formula in Triton.
     sparse_refusal: ClassVar[str | None] = None
-    uses_spare: ClassVar[bool] = False
 
-    slots: tuple[str, ...]  # The state tensors that are shaped like the parameter.
-    required_keys: tuple[str, ...] = ()  # State that holds any of these must hold them all.
+    states: tuple[str, ...]  # The keys of its state tensors, which are shaped like the parameter.
     # "saved": the step count is `state["step"]`. "private": it only tells a first step from later ones.
-    counting: Literal["saved", "private"] | None
+    counting: Literal["saved", "private"] | None = None
 
     @abstractmethod
     def apply(
         self,
-        targets: list[Tensor],
-        grads: list[Tensor],
-        states: list[list[Tensor]],
+        ops: ListOps,
+        targets: Tensors,
+        grads: Tensors,
+        states: list[Tensors],
         hyper: Hyper,
         count: Scalar,
-        spare: Packed | None,
     ) -> None:
         """Advance `states` and add the weights' change to `targets`.
 
-        Weight decay and `maximize` are already applied. `count` is this step's number, from 1:
-        a float, or a vector with one value a tensor. `spare` is room for a temporary like `targets`.
+        Weight decay and `maximize` are already applied. `count` is this step's number, from 1.
         """
 
-    @abstractmethod
-    def apply_aten(
-        self,
-        weights: list[Tensor],
-        grads: list[Tensor],
-        states: list[list[Tensor]],
-        hyper: Hyper,
-        count: float,
-    ) -> None:
-        """The whole update, weight decay and `maximize` included, by ATen's single-pass CPU op."""
+    def check_state(self, held: Collection[str]) -> None:  # noqa: B027
+        """Raise `TensorMismatch` if state with these keys is not this rule's."""
 
-    def aten_handles(self, dtype: torch.dtype) -> bool:
-        """Whether that op is right on tensors of this dtype. Others are widened first."""
-        return True
+    def has_single_pass(self, reads_counts: bool) -> bool:
+        """Whether ATen has an op for the whole update, given whether the host may read step counts."""
+        return False
+
+    def apply_single_pass(
+        self, weights: Tensors, grads: Tensors, states: list[Tensors], hyper: Hyper, count: Scalar, **amp: Any
+    ) -> None:
+        """The whole update by that op, weight decay and `maximize` included. `amp` goes to the op.
+
+        Of the hyperparameters, only `lr` may be a tensor.
+        """
+        raise NotImplementedError
 
 
 def read_scalar(name: str, value: Any) -> Scalar:
@@ -80,12 +91,18 @@ def read_scalar(name: str, value: Any) -> Scalar:
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"Tensor {name} must be 1-element")
-        return float(value.detach()) if value.is_cpu else value
+        value = whole(value)
+        return float(value.detach()) if may_read(value) else value
     if not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number or a 1-element tensor, not {value!r}")
     return float(value)
 
 
+def may_read(value: Tensor) -> bool:
+    """Whether the host can have the value without waiting for a device, or hiding it from a tracer."""
+    return value.is_cpu and not ops_are_intercepted()
+
+
 def is_zero(value: Scalar) -> bool:
     """Whether the value is known to be zero without asking a device."""
-    return not isinstance(value, Tensor) and value == 0
+    return value == 0 if isinstance(value, float) else False

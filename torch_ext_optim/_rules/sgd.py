@@ -1,40 +1,42 @@
-"""SGD in tensor ops. `triton_kernels/sgd.py` is the twin."""
+"""SGD. `triton_kernels/rules/sgd.py` is the twin."""
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import ops
-from .base import Hyper, Packed, Rule, Scalar, is_zero, read_scalar
+from .base import Hyper, ListOps, Rule, Scalar, TensorMismatch, Tensors, is_zero, read_scalar
+
+# `lr_in_momentum` has a key of its own, so that no checkpoint can be read with the wrong meaning.
+STATE_KEYS = _BUFFER, _VELOCITY = ("momentum_buffer", "velocity")
 
 
 class SGDRule(Rule):
-    kernel = "sgd"
+    name = "sgd"
+    kernel = "torch_ext_optim.triton_kernels.rules.sgd"
 
-    def __init__(self, *slots: str, dampened: bool = False) -> None:
-        self.slots = slots
+    def __init__(self, *states: str, dampened: bool = False) -> None:
+        self.states = states
         self.counting = "private" if dampened else None
 
     def apply(
         self,
-        targets: list[Tensor],
-        grads: list[Tensor],
-        states: list[list[Tensor]],
+        ops: ListOps,
+        targets: Tensors,
+        grads: Tensors,
+        states: list[Tensors],
         hyper: Hyper,
         count: Scalar,
-        spare: Packed | None,
     ) -> None:
         if not states:
             ops.add_scaled_(targets, grads, -hyper.lr)
             return
         momentum, dampening, nesterov, lr_in_momentum = hyper.own
         buffers = states[0]
-        # The first gradient enters the buffer undampened.
-        past_first = (count > 1).to(count.dtype) if isinstance(count, Tensor) else count > 1
-        gain = -hyper.lr if lr_in_momentum else 1 - dampening * past_first
+        gain = -hyper.lr if lr_in_momentum else 1.0
+        if self.counting:  # The first gradient enters the buffer undampened.
+            gain = 1 - dampening * ((count > 1).to(count.dtype) if isinstance(count, Tensor) else count > 1)
         ops.accumulate_(buffers, momentum, grads, gain)
         if not nesterov:
             ops.add_scaled_(targets, buffers, 1.0 if lr_in_momentum else -hyper.lr)
@@ -43,46 +45,43 @@ class SGDRule(Rule):
         else:
             ops.add_scaled_(targets, ops.plus_scaled(grads, buffers, momentum), -hyper.lr)
 
-    def apply_aten(
-        self,
-        weights: list[Tensor],
-        grads: list[Tensor],
-        states: list[list[Tensor]],
-        hyper: Hyper,
-        count: float,
+    def check_state(self, held: Collection[str]) -> None:
+        if _VELOCITY in self.states and _BUFFER in held:
+            raise TensorMismatch(
+                "its momentum was built with lr_in_momentum=False, but this optimizer has it True"
+            )
+        if _BUFFER in self.states and _VELOCITY in held:
+            raise TensorMismatch(
+                "its momentum was built with lr_in_momentum=True, but this optimizer has it False"
+            )
+
+    def has_single_pass(self, reads_counts: bool) -> bool:
+        return _VELOCITY not in self.states and (reads_counts or not self.counting)
+
+    def apply_single_pass(
+        self, weights: Tensors, grads: Tensors, states: list[Tensors], hyper: Hyper, count: Scalar, **amp: Any
     ) -> None:
         momentum, dampening, nesterov, _ = map(float, hyper.own)
-        torch._fused_sgd_(
+        single_pass: Any = torch._fused_sgd_
+        single_pass(
             weights,
             grads,
             states[0] if states else [],
-            weight_decay=float(hyper.weight_decay),
+            weight_decay=hyper.weight_decay,
             momentum=momentum,
-            lr=float(hyper.lr),
-            dampening=dampening if count > 1 else 0.0,
+            lr=hyper.lr,
+            dampening=dampening if self.counting and count > 1 else 0.0,
             nesterov=bool(nesterov and states),
             maximize=bool(hyper.maximize),
             is_first_step=False,
+            **amp,
         )
-
-    def aten_handles(self, dtype: torch.dtype) -> bool:
-        return dtype.itemsize > 2 or _aten_steps_every_element(dtype)
-
-
-@functools.cache
-def _aten_steps_every_element(dtype: torch.dtype) -> bool:
-    """In some torch releases, 2.11 and 2.13 among them, the op leaves most 16-bit elements as they were."""
-    grad = (torch.arange(1001, device="cpu") % 7 + 1).to(dtype)
-    weight, buffer = 8 * grad, 4 * grad
-    _MOMENTUM.apply_aten([weight], [grad], [[buffer]], Hyper(1.0, 0.0, 0.0, 0.0, (0.5, 0.0, 0.0, 0.0)), 2.0)
-    return torch.equal(weight, 5 * grad) and torch.equal(buffer, 3 * grad)
 
 
 _PLAIN = SGDRule()
-_MOMENTUM = SGDRule("momentum_buffer")
-_DAMPENED = SGDRule("momentum_buffer", dampened=True)
-# A key of its own, so that no checkpoint can be read with the wrong meaning.
-_VELOCITY = SGDRule("velocity")
+_WITH_MOMENTUM = SGDRule(_BUFFER)
+_DAMPENED = SGDRule(_BUFFER, dampened=True)
+_WITH_VELOCITY = SGDRule(_VELOCITY)
 
 
 def read_group(group: Mapping[str, Any], lr_in_momentum: bool) -> tuple[Rule, Hyper]:
@@ -93,12 +92,12 @@ def read_group(group: Mapping[str, Any], lr_in_momentum: bool) -> tuple[Rule, Hy
         read_scalar("weight_decay", group["weight_decay"]),
         0.0,
         1.0 if group["maximize"] else 0.0,
-        (momentum, dampening, 1.0 if group["nesterov"] else 0.0, float(lr_in_momentum)),
+        (momentum, dampening, 1.0 if group["nesterov"] else 0.0, 1.0 if lr_in_momentum else 0.0),
     )
     if lr_in_momentum and not is_zero(dampening):
         raise ValueError("lr_in_momentum=True has no dampening: its rule is v = momentum * v - lr * grad")
     if is_zero(momentum):
         return _PLAIN, hyper
     if lr_in_momentum:
-        return _VELOCITY, hyper
-    return _MOMENTUM if is_zero(dampening) else _DAMPENED, hyper
+        return _WITH_VELOCITY, hyper
+    return _WITH_MOMENTUM if is_zero(dampening) else _DAMPENED, hyper

@@ -11,7 +11,7 @@ import torch
 
 import torch_ext_optim
 
-from .._backends import triton as backend
+from .._backends.triton import settings as backend
 from . import measure, suites
 from .contenders import HYPERPARAMETERS
 from .workloads import gpt2

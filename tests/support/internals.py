@@ -1,0 +1,58 @@
+"""Every private name that the tests use. A refactoring should have to change only this file."""
+
+import contextlib
+import importlib
+from unittest import mock
+
+from torch_ext_optim import _torch_private as torch_private
+from torch_ext_optim._backends import graph_capture
+from torch_ext_optim._backends.tensor_ops import aten, scratch
+from torch_ext_optim._backends.triton.settings import SETTINGS
+from torch_ext_optim._optimizer import in_backward
+from torch_ext_optim._optimizer.base import FusedOptimizer
+from torch_ext_optim._rules import base as rules
+from torch_ext_optim._state import noise
+from torch_ext_optim._state.packed_moments import PACKED_MOMENTS
+from torch_ext_optim._step import inspection, planner, routing
+from torch_ext_optim._tensors import dtypes, overlap, sharding
+
+__all__ = [
+    "PACKED_MOMENTS", "SETTINGS", "FusedOptimizer", "aten", "dtypes", "graph_capture", "in_backward",
+    "inspection", "noise", "overlap", "planner", "routing", "rules", "scratch", "sharding", "torch_private",
+]  # fmt: skip
+# For scripts that run in a process of their own.
+ROUTING = routing.__name__
+
+
+def triton_backend(name):
+    """Imported late, since Triton may be missing."""
+    return routing.triton_module(name)
+
+
+def kernel_module(name):
+    return importlib.import_module(f"torch_ext_optim.triton_kernels.{name}")
+
+
+def counts_as_on_a_gpu():
+    """Tensor ops then run as they do on a GPU, where the host never reads a count or a decision."""
+    return mock.patch.object(routing, "counts_on_device", lambda path, device, setup: True)
+
+
+def hyperparameters_as_on_a_gpu():
+    """CPU tensors are then handed on unread, and a capture does not refuse them."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(mock.patch.object(rules, "may_read", lambda value: False))
+    stack.enter_context(mock.patch.object(graph_capture, "refuse_host_tensors", lambda values: None))
+    return stack
+
+
+def calls_of(owner, name):
+    """A context that counts the calls of a method."""
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def kept_scratch(optimizer):
+    """For each block of the last step's one batch, its working copies."""
+    plan, _ = next(reversed(optimizer._driver._planner._plans.values()))
+    (batch,) = plan.batches
+    return list(batch.runner._pool._by_forms.values())

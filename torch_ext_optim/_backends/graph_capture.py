@@ -1,0 +1,37 @@
+"""What a step must know while a CUDA graph is being captured."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A graph reads its tables and upload buffers on every replay, and nothing tells us when it is gone.
+_kept_for_replays: list[Any] = []
+
+
+def capturing_device() -> torch.device | None:
+    """The device whose current stream is being captured, if one is."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return torch.device("cuda", torch.cuda.current_device())
+    return None
+
+
+def keep_for_replays(*objects: Any) -> None:
+    _kept_for_replays.append(objects)
+
+
+def refusal(consequence: str) -> RuntimeError:
+    return RuntimeError(
+        f"Cannot capture this step in a CUDA graph: {consequence}. Take one eager step first."
+    )
+
+
+def refuse_host_tensors(hyperparameters: Mapping[str, Any]) -> None:
+    """Whoever passes a tensor expects to change it between replays, but a CPU one is read only once."""
+    for name, value in hyperparameters.items():
+        parts = value if isinstance(value, tuple | list) else (value,)
+        if any(isinstance(part, Tensor) and part.is_cpu for part in parts):
+            raise RuntimeError(
+                f"A CUDA graph would freeze {name}, a CPU tensor. Put it on the GPU, or pass a float."
+            )

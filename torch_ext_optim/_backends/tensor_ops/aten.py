@@ -1,0 +1,98 @@
+"""ATen's single-pass ops. They check nothing on a CPU, so only regular operands may come here."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ..._rules.base import Hyper, Rule, Scalar, Tensors
+from ..._state.slots import COUNT, GRAD, PRIVATE_COUNT, WEIGHT
+from ..interface import BatchKind, Controls, Operands
+from .list_ops import ForeachOps, apply_rule
+
+_SAMPLE_HYPER = Hyper(1.0, 0.0, 0.0, 0.0, (0.5, 0.5, 0.0, 0.0))
+
+
+@functools.cache
+def is_right(rule: Rule, device: torch.device, dtype: torch.dtype, unscaling: bool = False) -> bool:
+    """Whether the op exists here and agrees with the rule's formula.
+
+    In some torch releases, 2.11 and 2.13 among them, SGD's leaves most 16-bit elements of a CPU tensor as
+    they were. CUDA's ops are taken on trust, since reading a trial's result would wait for the GPU.
+    """
+    if device.type == "cuda":
+        return True
+
+    def operands(dtype: torch.dtype) -> tuple[Tensors, Tensors, list[Tensors]]:
+        grad = (torch.arange(1001, device=device) % 7 + 1).to(dtype)
+        return [8 * grad], [grad], [[4 * grad] for _ in rule.states]
+
+    try:
+        weights, grads, states = operands(dtype)
+        amp = {}
+        if unscaling:
+            grads[0] *= 2
+            amp = {"grad_scale": _scalar(2, device), "found_inf": _scalar(0, device)}
+        rule.apply_single_pass(weights, grads, states, _SAMPLE_HYPER, 2.0, **amp)
+    except RuntimeError:  # Such as NotImplementedError.
+        return False
+    true_weights, true_grads, true_states = operands(torch.float32)
+    apply_rule(rule, ForeachOps(), true_weights, true_grads, true_states, _SAMPLE_HYPER, 2.0)
+    pairs = zip([weights, *states], [true_weights, *true_states])
+    return all(torch.allclose(got.float(), want, rtol=2**-7) for (got,), (want,) in pairs)
+
+
+def _scalar(value: float, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device=device)
+
+
+class SinglePass:
+    """What the runner of a batch on the `aten` path is given."""
+
+    def __init__(self, kind: BatchKind) -> None:
+        storage, self._device = kind.storage, kind.device
+        self._rule = storage.rule
+        self._dtype, *others = {dtype for name, dtype in kind.dtypes if name not in (COUNT, PRIVATE_COUNT)}
+        self._takes_stored_tensors = (
+            storage.is_plain
+            and not storage.output_slots
+            and not others
+            and is_right(self._rule, self._device, self._dtype)
+        )
+
+    def accepts(self, hyper: Hyper) -> bool:
+        return all(isinstance(value, float) for value in (hyper.weight_decay, *hyper.own))
+
+    def needs_no_blocks(self, controls: Controls) -> bool:
+        """Whether the op can do all of this step by itself, on the tensors as they are stored."""
+        if not self._takes_stored_tensors or controls.clip is not None:
+            return False
+        if controls.unscale is None and controls.skip is None:
+            return True
+        # Given a scale, the op always writes the gradients back.
+        writes_alike = controls.unscale is None or controls.grad_write == "unscale"
+        return writes_alike and is_right(self._rule, self._device, self._dtype, True)
+
+    def update(self, operands: Operands, hyper: Hyper, count: Scalar, controls: Controls) -> None:
+        amp = {}
+        if controls.unscale is not None:
+            amp["grad_scale"] = controls.unscale.reciprocal().to(self._device, torch.float32)
+        if controls.skip is not None:
+            amp["found_inf"] = controls.skip.to(self._device, torch.float32)
+        states = [operands[key] for key in self._rule.states]
+        self.apply(operands[WEIGHT], operands[GRAD], states, hyper, count, **amp)
+        if controls.grad_write == "zero":
+            torch._foreach_zero_(operands[GRAD])
+
+    def apply(
+        self,
+        weights: Tensors,
+        grads: Tensors,
+        states: list[Tensors],
+        hyper: Hyper,
+        count: Scalar,
+        **amp: Tensor,
+    ) -> None:
+        if isinstance(hyper.lr, Tensor):
+            hyper = hyper._replace(lr=hyper.lr.float())
+        self._rule.apply_single_pass(weights, grads, states, hyper, count, **amp)

@@ -1,0 +1,99 @@
+"""Measure, unscale, clip and rewrite gradients."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._rules.base import Scalar, Tensors
+from ..._state.slots import GRAD
+from ..._tensors.dtypes import arithmetic_dtype, at_least_fp32, widest_dtype
+from ..._tensors.memory_layout import Form, without_repeats
+from ..._torch_private import is_zero_tensor
+from ..interface import BatchKind, Controls
+from .blocks import blocks
+from .list_ops import ForeachOps
+from .scratch import Pool, Scratch
+
+_ROW = 1 << 12
+
+
+class Conditioning(NamedTuple):
+    """Unscaling and clipping."""
+
+    factor: Scalar | None
+    limit: float | None
+
+    def applied(self, grads: Tensors) -> Tensors:
+        """The given ones are left as they are."""
+        if self.factor is not None:
+            grads = ForeachOps().scaled(grads, self.factor)
+        if self.limit is not None:
+            grads = list(torch._foreach_clamp_min(grads, -self.limit))
+            torch._foreach_clamp_max_(grads, self.limit)
+        return grads
+
+    def apply_(self, grad: Tensor) -> None:
+        if self.factor is not None:
+            grad.mul_(self.factor)
+        if self.limit is not None:
+            grad.clamp_(-self.limit, self.limit)
+
+
+def sum_squares(
+    grads: Tensors, forms: Sequence[Form], kind: BatchKind, limit: int | None, pool: Pool | None
+) -> Tensor:
+    widest = widest_dtype(kind.device)
+    if kind.device.type == "cuda" and not kind.has_wrappers:  # Its norm kernel widens as it reads.
+        return torch.stack(torch._foreach_norm(grads, 2, widest)).square().sum()
+
+    def summed_as(dtype: torch.dtype) -> Tensor:
+        sums = []
+        for block in blocks({GRAD: grads}, forms, limit):
+            own = block.operands[GRAD]
+            values = Scratch(own, block.forms, pool).load(GRAD, own, dtype).whole.reshape(-1)
+            sums.append(_sum_squares_by_rows(values, widest))
+        return torch.stack(sums).sum()
+
+    if kind.device.type != "cpu" or kind.intercepted:
+        return summed_as(widest)
+    total = summed_as(arithmetic_dtype(grads[0].dtype))
+    # Finite gradients can overflow fp32 when squared, and must not pass for infinite ones.
+    return summed_as(widest) if total.isinf() else total
+
+
+def _sum_squares_by_rows(values: Tensor, widest: torch.dtype) -> Tensor:
+    """One thread sums each row. With `torch.dot`, the last bits depend on threads and on alignment."""
+    size = values.numel()
+    if size <= _ROW:
+        return torch.linalg.vector_norm(values).to(widest).square()
+    in_rows = size - size % _ROW
+    total = torch.linalg.vector_norm(values[:in_rows].view(-1, _ROW), dim=1).to(widest).square().sum()
+    return total if in_rows == size else total + _sum_squares_by_rows(values[in_rows:], widest)
+
+
+def write_grads(grads: Tensors, controls: Controls) -> None:
+    """Zero or unscale gradients of one device and dtype."""
+    if controls.grad_write == "zero":
+        torch._foreach_zero_(grads)
+    elif controls.grad_write == "unscale":
+        write_any_grads(grads, controls)
+
+
+def write_any_grads(grads: Tensors, controls: Controls) -> None:
+    """The same for gradients of any kind, on any device. They may overlap."""
+    grads = [grad for grad in grads if not is_zero_tensor(grad)]
+    if controls.grad_write == "zero":
+        for grad in grads:
+            grad.zero_()
+    elif controls.grad_write == "unscale" and controls.unscale is not None:
+        factor = controls.unscale if controls.skip is None else controls.unscale.masked_fill(controls.skip, 1)
+        grads = list(map(without_repeats, grads))
+        # Widened first: the factor may be too small for fp16.
+        unscaled = [
+            grad.to(at_least_fp32(grad.dtype)) * factor.to(grad.device, widest_dtype(grad.device))
+            for grad in grads
+        ]
+        for grad, values in zip(grads, unscaled):
+            grad.copy_(values)

@@ -1,0 +1,124 @@
+"""`ListOps` as foreach ops, and the weight decay that every rule shares.
+
+No op's result may depend on which tensors share a list: stepping in buckets must give the same bits.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._rules.base import Hyper, Rule, Scalar, Tensors, is_zero
+from .scratch import Scratch
+
+FEW = 32  # With no more tensors in a CPU block, a pass over memory costs more than a call for each.
+
+
+def _operand(coefficient: Scalar, tensors: Tensors) -> Any:
+    if isinstance(coefficient, float):
+        if len(tensors) == 1 or not tensors[0].is_cpu:
+            return coefficient
+        # On a CPU, a float is made into a tensor anew for each op, which costs more than a small op.
+        return torch.full((), coefficient, dtype=tensors[0].dtype, device="cpu")
+    coefficient = torch.as_tensor(coefficient, dtype=tensors[0].dtype)
+    return coefficient.unbind() if coefficient.dim() else coefficient
+
+
+class ForeachOps:
+    """A coefficient is a float, a 0-dim tensor, or a vector with one value a tensor."""
+
+    def __init__(self, scratch: Scratch | None = None) -> None:
+        self._scratch = scratch
+
+    def scaled(self, tensors: Tensors, factor: Scalar) -> Tensors:
+        return list(torch._foreach_mul(tensors, _operand(factor, tensors)))
+
+    def plus_scaled(self, tensors: Tensors, others: Tensors, factor: Scalar) -> Tensors:
+        if isinstance(factor, float):
+            return list(torch._foreach_add(tensors, others, alpha=factor))
+        return list(torch._foreach_add(tensors, self.scaled(others, factor)))
+
+    def shifted_roots(self, tensors: Tensors, amount: Scalar) -> Tensors:
+        """The result lasts until the next call."""
+        if self._scratch is None or not isinstance(amount, float):
+            roots, operand = list(torch._foreach_sqrt(tensors)), _operand(amount, tensors)
+            if isinstance(operand, Tensor):
+                torch._foreach_add_(roots, operand, alpha=1.0)  # Without alpha, torch reads it as a number.
+            else:
+                torch._foreach_add_(roots, operand)
+            return roots
+        whole, views = self._scratch.reserve("roots", tensors[0].dtype)
+        views = [whole] if len(tensors) == 1 else views
+        if len(tensors) <= FEW:
+            for tensor, view in zip(tensors, views):
+                torch.sqrt(tensor, out=view)
+        else:  # Together they are large enough for all threads.
+            torch._foreach_copy_(views, tensors)
+            whole.sqrt_()
+        whole.add_(amount)
+        return views
+
+    def scale_(self, tensors: Tensors, factor: Scalar) -> None:
+        torch._foreach_mul_(tensors, _operand(factor, tensors))
+
+    def add_scaled_(self, tensors: Tensors, others: Tensors, factor: Scalar) -> None:
+        if isinstance(factor, float):
+            torch._foreach_add_(tensors, others, alpha=factor)
+        else:
+            torch._foreach_add_(tensors, self.scaled(others, factor))
+
+    def accumulate_(self, tensors: Tensors, decay: Scalar, others: Tensors, gain: Scalar) -> None:
+        """tensors = decay * tensors + gain * others"""
+        if tensors[0].is_cpu and isinstance(decay, float) and isinstance(gain, float) and gain == 1:
+            for tensor, other in zip(tensors, others):  # One pass, where foreach ops take two.
+                torch.add(other, tensor, alpha=decay, out=tensor)
+        else:
+            self.scale_(tensors, decay)
+            self.add_scaled_(tensors, others, gain)
+
+    def add_squares_(self, tensors: Tensors, others: Tensors, factor: Scalar) -> None:
+        if isinstance(factor, float):
+            torch._foreach_addcmul_(tensors, others, others, factor)
+        else:
+            torch._foreach_addcmul_(tensors, self.scaled(others, factor), others)
+
+    def add_ratios_(self, tensors: Tensors, above: Tensors, below: Tensors, factor: Scalar) -> None:
+        if isinstance(factor, float):
+            torch._foreach_addcdiv_(tensors, above, below, factor)
+        else:
+            torch._foreach_addcdiv_(tensors, self.scaled(above, factor), below)
+
+    def lerp_(self, tensors: Tensors, ends: Tensors, weight: Scalar) -> None:
+        if isinstance(weight, float):
+            torch._foreach_lerp_(tensors, ends, weight)
+        else:
+            torch._foreach_lerp_(tensors, ends, [weight.to(tensors[0].dtype)] * len(tensors))
+
+
+def apply_rule(
+    rule: Rule,
+    ops: ForeachOps,
+    weights: Tensors,
+    grads: Tensors,
+    states: list[Tensors],
+    hyper: Hyper,
+    count: Scalar,
+) -> None:
+    grads, shrink = descent_direction(ops, grads, weights, hyper), shrinkage(hyper)
+    if not is_zero(shrink):
+        ops.scale_(weights, 1 - shrink)
+    rule.apply(ops, weights, grads, states, hyper, count)
+
+
+def shrinkage(hyper: Hyper) -> Scalar:
+    """The share of each weight that decoupled decay takes away."""
+    return hyper.lr * hyper.weight_decay if hyper.decoupled and not is_zero(hyper.weight_decay) else 0.0
+
+
+def descent_direction(ops: ForeachOps, grads: Tensors, weights: Tensors, hyper: Hyper) -> Tensors:
+    """The gradients with `maximize` and the L2 penalty."""
+    if hyper.maximize:
+        grads = list(torch._foreach_neg(grads))
+    if hyper.decoupled or is_zero(hyper.weight_decay):
+        return grads
+    return ops.plus_scaled(grads, weights, hyper.weight_decay)

@@ -1,0 +1,1 @@
+"""The update as Triton launches over a table of addresses. Only `settings` imports without Triton."""

@@ -1,0 +1,117 @@
+"""The compiled kernels for one kind of batch."""
+
+import importlib
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from ..._options import Options
+from ..._state.slots import AVERAGE, COUNT, GRAD, PRIVATE_COUNT, UPDATE, WEIGHT
+from ..._tensors.dtypes import arithmetic_dtype
+from ...triton_kernels.formats import FORMATS
+from ...triton_kernels.norm import decide_kernel, norm_kernel
+from ...triton_kernels.prepare import prepare_kernel
+from ...triton_kernels.tables import owners_kernel
+from ...triton_kernels.update import update_kernel
+from ..interface import BatchKind, CompileError, GradWrite
+from . import launchers
+from .settings import SETTINGS, update_settings
+
+OWNERS_BLOCK = 256
+PREPARE_BLOCK = 32
+_DECIDE_BLOCK = 4096
+_DTYPES = {
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+    torch.int32: tl.int32,
+    torch.int64: tl.int64,
+}
+
+
+def most_programs(warps: int) -> int:
+    """ROCm takes fewer than 2**32 threads in a launch, and has up to 64 in a warp."""
+    return (2**32 - 1) // (64 * warps)
+
+
+class Kernels:
+    def __init__(self, kind: BatchKind, options: Options) -> None:
+        self.kind, self.options = kind, options
+        self.new_launcher = launchers.launcher_class(kind.device)
+        self.settings, self.norm_settings = update_settings(kind), dict(SETTINGS["norm"])
+        self.arithmetic = arithmetic_dtype(dict(kind.dtypes)[WEIGHT])
+        self._dtypes = {name: _DTYPES[dtype] for name, dtype in kind.dtypes}
+        self._rule = importlib.import_module(kind.storage.rule.kernel)
+        self._updates: dict[GradWrite, Any] = {}
+
+        rows, owners, inputs, sums = torch.int64, torch.int32, torch.int64, torch.float64
+        self.owners = self._compile(owners_kernel, (rows, owners), 4, BLOCK=OWNERS_BLOCK)
+        self.prepare = self._compile(
+            prepare_kernel,
+            (rows, inputs, self.arithmetic),
+            1,
+            DERIVE=self._rule.derive,
+            COUNT=self._dtypes.get(COUNT),
+            PRIVATE_COUNT=self._dtypes.get(PRIVATE_COUNT),
+            BLOCK=PREPARE_BLOCK,
+        )
+        if options.needs_norm:
+            block, warps = self.norm_settings["block"], self.norm_settings["warps"]
+            self.norm = self._compile(
+                norm_kernel, (rows, owners, inputs, sums), warps, GRAD=self._dtypes[GRAD], BLOCK=block
+            )
+            self.decide = self._compile(
+                decide_kernel,
+                (sums, torch.float64, torch.float64, torch.bool, torch.int64),
+                16,
+                SKIP_NONFINITE=bool(options.skip_nonfinite),
+                BLOCK=_DECIDE_BLOCK,
+            )
+
+    def update(self, grad_write: GradWrite) -> Any:
+        if grad_write not in self._updates:
+            self._updates[grad_write] = self._compile_update(grad_write)
+        return self._updates[grad_write]
+
+    def _compile_update(self, grad_write: GradWrite) -> Any:
+        storage, dtypes = self.kind.storage, self._dtypes
+        block, warps = self.settings["block"], self.settings["warps"]
+        load_weight, store_weight = FORMATS[storage.weight_format.name]
+        load_states, store_states = FORMATS[storage.state_format.name]
+        return self._compile(
+            update_kernel,
+            (torch.int64, torch.int32, torch.int64, self.arithmetic),
+            warps,
+            APPLY=self._rule.apply,
+            EXACT=storage.state_format.needs_exact_arithmetic,
+            LOAD_WEIGHT=load_weight,
+            STORE_WEIGHT=store_weight,
+            LOAD_STATES=load_states,
+            STORE_STATES=store_states,
+            WEIGHT_TENSORS=1 + len(storage.weight_slots),
+            STATE_TENSORS=len(storage.state_slots),
+            PARAM=dtypes[WEIGHT],
+            GRAD=dtypes[GRAD],
+            STATE=dtypes[storage.state_slots[0].key] if storage.state_slots else None,
+            UPDATE=dtypes.get(UPDATE),
+            AVERAGE=dtypes.get(AVERAGE),
+            CLAMP=self.options.max_grad_value is not None,
+            GRAD_WRITE=grad_write,
+            HINTS=self.settings["hints"],
+            BLOCK=block,
+            PART=min(block // 2, 128 * warps),
+        )
+
+    def _compile(self, kernel: Any, tables: tuple[torch.dtype, ...], warps: int, **constants: Any) -> Any:
+        """A kernel takes its tables, then integers, then constants."""
+        integers = (0,) * (len(kernel.arg_names) - len(tables) - len(constants))
+        # Without contraction, a weight gets the same bits from every variant and at every alignment.
+        # The noise overflows on purpose.
+        options = {"num_warps": warps, "enable_fp_fusion": False, "sanitize_overflow": False}
+        variant = launchers.Variant(kernel, tables + integers, constants, options)
+        try:
+            return self.new_launcher(self.kind.device).compile(variant)
+        except Exception as error:  # No C compiler, no Python.h, a read-only cache, an old GPU...
+            raise CompileError(self.kind.device, error) from error

@@ -1,0 +1,118 @@
+"""Where tables and launches go: to a GPU's current stream, or to Triton's interpreter."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from ..._torch_private import current_raw_stream, exchange_device, restore_device
+from ...triton_kernels.update import update_kernel
+from .. import graph_capture
+
+
+class Variant(NamedTuple):
+    """A kernel and all that it is compiled for."""
+
+    kernel: Any
+    signature: tuple[torch.dtype | int, ...]  # A dtype for each table, and 0 for each integer.
+    constants: dict[str, Any]
+    options: dict[str, Any]
+
+
+class Launcher:
+    """One runner's way to its device. This one runs the kernels on CPU tensors, under TRITON_INTERPRET=1."""
+
+    _interpreter_lock = threading.Lock()  # The interpreter keeps its grid position in a global.
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def compile(self, variant: Variant) -> Any:
+        """What `launch` takes. It serves every launcher of this device."""
+        import numpy as np  # The interpreter runs on it, and it would report each inf and NaN.
+
+        keywords = variant.constants | variant.options
+
+        def run(programs: int, args: tuple[Any, ...]) -> None:
+            with self._interpreter_lock, np.errstate(all="ignore"):
+                variant.kernel.run(*args, grid=(programs,), warmup=False, **keywords)
+
+        return run
+
+    def begin_step(self) -> None:
+        pass
+
+    def table(self, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=self._device)
+
+    def upload(self, table: Tensor, data: bytes) -> None:
+        ctypes.memmove(table.data_ptr(), data, len(data))
+
+    def launch(self, compiled: Any, programs: int, *args: Tensor | int) -> None:
+        compiled(programs, args)
+
+
+class CudaLauncher(Launcher):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._tables: list[Tensor] = []
+        self._stream = current_raw_stream(device.index)
+        self._streams = {self._stream}
+
+    def compile(self, variant: Variant) -> Any:
+        kernel, signature, constants, options = variant
+        # Triton works on the current device, whatever its arguments.
+        with torch.cuda.device(self._device):
+            compiled = kernel.warmup(*signature, grid=(1,), **constants, **options)
+            compiled[1, 1, 1]  # Loads it, which can fail too.
+        return compiled, [constants[name] for name in kernel.arg_names[len(signature) :]]
+
+    def begin_step(self) -> None:
+        self._stream = current_raw_stream(self._device.index)
+        if self._stream not in self._streams:
+            # The user orders steps on different streams, since they share the weights. What is left
+            # to us is that the allocator must not reuse a table while this stream still reads it.
+            self._streams.add(self._stream)
+            for table in self._tables:
+                table.record_stream(torch.cuda.current_stream(self._device))
+
+    def table(self, size: int, dtype: torch.dtype) -> Tensor:
+        self._tables.append(super().table(size, dtype))
+        return self._tables[-1]
+
+    def upload(self, table: Tensor, data: bytes) -> None:
+        # A pageable copy would wait for all queued work. torch does not hand this buffer out again
+        # until the copy has finished.
+        pinned = torch.empty(table.shape, dtype=table.dtype, device="cpu", pin_memory=True)
+        super().upload(pinned, data)
+        table.copy_(pinned, non_blocking=True)
+        if graph_capture.capturing_device():
+            graph_capture.keep_for_replays(pinned)
+
+    def launch(self, compiled: Any, programs: int, *args: Tensor | int) -> None:
+        kernel, constants = compiled
+        # Given a tensor, Triton would ask the driver about its pointer on every launch.
+        plain = [arg if isinstance(arg, int) else arg.data_ptr() for arg in args]
+        previous = exchange_device(self._device.index)
+        try:
+            # Launching the compiled kernel skips Triton's binding of arguments, which costs tens of µs.
+            kernel[programs, 1, 1](*plain, *constants, stream=self._stream)
+        finally:
+            restore_device(previous)
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why the kernels cannot run on this device, if they cannot."""
+    if isinstance(update_kernel, triton.JITFunction):
+        return None if device.type == "cuda" else "Triton needs a CUDA device, or TRITON_INTERPRET=1 on a CPU"
+    if device.type != "cpu":
+        return "TRITON_INTERPRET=1 is set, and the interpreter reads only CPU memory"
+    return None
+
+
+def launcher_class(device: torch.device) -> Callable[[torch.device], Launcher]:
+    return CudaLauncher if device.type == "cuda" else Launcher

@@ -1,0 +1,112 @@
+"""The host's copies of the tables that `triton_kernels/tables.py` lays out."""
+
+import struct
+from array import array
+from collections.abc import Iterable
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from ..._rules.base import Hyper, Scalar
+from ..._state.slots import AVERAGE, COUNT, PRIVATE_COUNT, UPDATE, WEIGHT, Storage
+from ..._tensors.memory_layout import is_addressable
+from ...triton_kernels import tables
+from ..interface import Members
+
+_ROW_WIDTH: int = tables.ROW_WIDTH.value
+_HYPER_WIDTH: int = tables.HYPER_WIDTH.value
+_INLINE_RATES: int = tables.INLINE_RATES.value
+_PACK_LITERALS = struct.Struct(f"{_HYPER_WIDTH}d{8 * _HYPER_WIDTH}x").pack
+_PACK_GROUP = struct.Struct(f"{_HYPER_WIDTH}d{_HYPER_WIDTH}q").pack
+_ALL_FLOAT = frozenset([float]).issuperset
+_PACK_FLOATS = struct.Struct(f"{2 + _INLINE_RATES}d").pack
+_AS_INTEGERS = struct.Struct(f"{2 + _INLINE_RATES}q").unpack
+_FIXED_COLUMNS: dict[str, int] = {
+    COUNT: tables.COUNT_ADDRESS.value,
+    PRIVATE_COUNT: tables.PRIVATE_COUNT_ADDRESS.value,
+    UPDATE: tables.UPDATE_ADDRESS.value,
+    AVERAGE: tables.AVERAGE_ADDRESS.value,
+    WEIGHT: tables.WEIGHT_ADDRESSES.value,
+}
+
+
+def bits_of(value: float) -> int:
+    """Triton would pass a float as fp32."""
+    return struct.unpack("q", struct.pack("d", value))[0]
+
+
+class Rows:
+    def __init__(self, members: Members, storage: Storage, block: int, norm_block: int | None) -> None:
+        sizes = [form.size for form in members.forms]
+        self._cells = array("q", bytes(8 * _ROW_WIDTH * len(sizes)))
+        self.size = len(self._cells)
+        self._set(tables.NUMEL.value, sizes)
+        self.blocks = self._number_blocks(tables.FIRST_BLOCK.value, sizes, block)
+        self.norm_blocks = (
+            self._number_blocks(tables.FIRST_NORM_BLOCK.value, sizes, norm_block) if norm_block else 0
+        )
+        self.groups = list(dict.fromkeys(members.groups))
+        if len(self.groups) > 1:
+            numbers = {group: number for number, group in enumerate(self.groups)}
+            self._set(tables.GROUP.value, map(numbers.__getitem__, members.groups))
+        if members.seeds:
+            self._set(tables.SEED.value, members.seeds)
+        self._columns = dict(_FIXED_COLUMNS)
+        for column, slot in enumerate(storage.weight_slots, tables.WEIGHT_ADDRESSES.value + 1):
+            self._columns[slot.key] = column
+        for column, slot in enumerate(storage.state_slots, tables.STATE_ADDRESSES.value):
+            self._columns[slot.key] = column
+
+    def packed(self, addresses: dict[str, list[int]]) -> bytes:
+        for name, column in addresses.items():
+            self._set(self._columns[name], column)
+        return self._cells.tobytes()
+
+    def _set(self, column: int, values: Iterable[int]) -> None:
+        self._cells[column::_ROW_WIDTH] = array("q", values)
+
+    def _number_blocks(self, column: int, sizes: list[int], block: int) -> int:
+        *firsts, total = accumulate([-(-size // block) for size in sizes], initial=0)
+        self._set(column, firsts)
+        return total
+
+
+class Hypers:
+    """The groups' part of the `inputs` table, and the hyperparameters that travel as launch arguments."""
+
+    def __init__(self, groups: list[int], device: torch.device) -> None:
+        self._groups, self._device = groups, device
+        self.size = 2 * _HYPER_WIDTH * len(groups)
+        self._rates = [0.0] * _INLINE_RATES
+        self._tensors: list[Tensor] = []  # The table has their addresses.
+
+    def packed(self, hypers: list[Hyper]) -> bytes:
+        self._tensors = []
+        rows = []
+        for number, group in enumerate(self._groups):
+            lr, weight_decay, decoupled, maximize, own = hypers[group]
+            if number < _INLINE_RATES:
+                self._rates[number], lr = (lr, 0.0) if isinstance(lr, float) else (0.0, lr)
+            values = (lr, weight_decay, decoupled, maximize, *own)
+            if len(values) < _HYPER_WIDTH:
+                values += (0.0,) * (_HYPER_WIDTH - len(values))
+            if _ALL_FLOAT(map(type, values)):
+                rows.append(_PACK_LITERALS(*values))
+            else:
+                literals = [0.0 if isinstance(value, Tensor) else value for value in values]
+                rows.append(_PACK_GROUP(*literals, *map(self._address, values)))
+        return b"".join(rows)
+
+    def arguments(self, limit: float, ema_decay: float) -> tuple[int, ...]:
+        return _AS_INTEGERS(_PACK_FLOATS(limit, ema_decay, *self._rates))
+
+    def _address(self, value: Scalar) -> int:
+        """The kernel reads a tensor hyperparameter where it lies, so that a graph's replays see it change."""
+        if not isinstance(value, Tensor):
+            return 0
+        readable = value.device == self._device and is_addressable(value) and not value.is_neg()
+        if not readable or value.dtype not in (torch.float32, torch.float64):
+            value = torch.empty(value.shape, dtype=torch.float64, device=self._device).copy_(value)
+        self._tensors.append(value)
+        return value.data_ptr() + (tables.FP64_TAG.value if value.dtype is torch.float64 else 0)

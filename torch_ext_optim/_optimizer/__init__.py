@@ -1,0 +1,1 @@
+"""The `torch.optim` protocol, and what we add to it."""

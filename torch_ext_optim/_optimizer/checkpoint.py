@@ -1,0 +1,189 @@
+"""Check a checkpoint against the live optimizer, and convert its state, before anything is replaced."""
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._options import Options
+from .._rules.base import Rule, TensorMismatch
+from .._state.completion import apply_changes, recoded_moments
+from .._state.counts import count_dtype, is_shared
+from .._state.formats import Slot
+from .._state.masters import lost_master_warning, stray_masters
+from .._state.parameter import check_like_param, check_saved
+from .._state.slots import ADDED_KEYS, AVERAGE, COUNT, State, Storage, storage_for
+from .._tensors.memory_layout import is_addressable, is_dense, is_wrapper, same_order
+from .._tensors.unwrap import local
+from .requests import describe
+
+if TYPE_CHECKING:
+    from .base import FusedOptimizer
+
+# How a step is run is the user's choice for this process, not part of the training state.
+_LIVE_FLAGS = ("foreach", "fused", "capturable", "differentiable")
+# Old checkpoints lack these, and torch fills them in the same way.
+_OLD_DEFAULTS = dict.fromkeys(("amsgrad", "maximize", "nesterov", "decoupled_weight_decay"), False)
+
+# The state keys of `torch.optim`'s classes. Any other key is the user's own, and is carried along.
+_TORCH_KEYS = {
+    "acc_delta", "ax", "col_var", "eta", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq",
+    "momentum_buffer", "mu", "mu_product", "prev", "row_var", "square_avg", "step_size", "sum", "variance",
+}  # fmt: skip
+
+
+class Accepted(NamedTuple):
+    # What torch's loader is given. It casts state to the parameter's dtype, so our tensors go round it.
+    for_torch: dict[str, Any]
+    held_back: list[tuple[Tensor, State]]
+
+
+def storage_at_rest(rule: Rule, param: Tensor, options: Options) -> Storage:
+    """A parameter that the options do not suit may be frozen, so only a step refuses it."""
+    try:
+        return storage_for(rule, param.dtype, options)
+    except TensorMismatch:
+        return storage_for(rule, param.dtype, Options())
+
+
+def accept(optimizer: "FusedOptimizer", state_dict: Mapping[str, Any]) -> Accepted:
+    """Raises ValueError if the checkpoint does not fit. Leaves `state_dict` as it is."""
+    saved_groups, groups, options = (
+        state_dict["param_groups"],
+        optimizer.param_groups,
+        optimizer._driver.options,
+    )
+    _check_counts(saved_groups, groups)
+    owners = [
+        (number, saved_id, param)
+        for number, (saved, live) in enumerate(zip(saved_groups, groups))
+        for saved_id, param in zip(saved["params"], live["params"])
+    ]
+    states = _by_saved_id(state_dict["state"], [saved_id for _, saved_id, _ in owners])
+    saved_states = [states.get(saved_id) or {} for _, saved_id, _ in owners]
+    for position, state in enumerate(saved_states):
+        if foreign := sorted(_TORCH_KEYS.intersection(state).difference(optimizer._state_keys)):
+            name = describe(optimizer, position)
+            raise ValueError(f"Cannot load the state of {name}: {foreign} belong to another optimizer")
+
+    rules = [_read_saved_group(optimizer, number, saved) for number, saved in enumerate(saved_groups)]
+    held_back, losses = [], {}
+    for position, ((number, saved_id, param), state) in enumerate(zip(owners, saved_states)):
+        if not state:
+            continue
+        storage, name = storage_at_rest(rules[number], param, options), describe(optimizer, position)
+        try:
+            # State that is made or read in inference mode could never be updated outside it.
+            with torch.inference_mode(False), torch.no_grad():
+                converted = _convert(state, param, storage, optimizer._state_keys)
+        except TensorMismatch as mismatch:
+            raise ValueError(f"Cannot load the state of {name}: {mismatch}") from None
+        if not all(stray_masters(param, state, storage).values()):
+            losses.setdefault("master", lost_master_warning(name, param))
+        if state.get(AVERAGE) is not None and options.ema_decay is None:
+            losses.setdefault(AVERAGE, "The saved weight average is dropped. To keep it, pass ema_decay.")
+        held_back.append((param, converted))
+        replaced = (converted.keys() - {COUNT}).union(ADDED_KEYS)
+        states[saved_id] = {key: value for key, value in state.items() if key not in replaced}
+    for loss in losses.values():
+        warnings.warn(loss, stacklevel=2)
+
+    new_groups = [
+        {**saved, **{flag: live[flag] for flag in _LIVE_FLAGS if flag in live}}
+        for saved, live in zip(saved_groups, groups)
+    ]
+    return Accepted({**state_dict, "state": states, "param_groups": new_groups}, held_back)
+
+
+def install(optimizer: "FusedOptimizer", held_back: list[tuple[Tensor, State]]) -> None:
+    for param, converted in held_back:
+        state = optimizer.state[param]
+        if isinstance(state.get(COUNT), Tensor) and COUNT in converted:  # torch has chosen its device.
+            with torch.inference_mode(False):
+                converted[COUNT] = converted[COUNT].to(state[COUNT].device)
+        apply_changes(state, converted)
+
+
+def _check_counts(saved_groups: list[dict[str, Any]], groups: list[dict[str, Any]]) -> None:
+    # Each message starts as torch's does, for code that matches on it.
+    if len(saved_groups) != len(groups):
+        raise ValueError(
+            "loaded state dict has a different number of parameter groups: "
+            f"{len(saved_groups)}, where the optimizer has {len(groups)}"
+        )
+    for number, (saved, live) in enumerate(zip(saved_groups, groups)):
+        if len(saved["params"]) != len(live["params"]):
+            raise ValueError(
+                "loaded state dict contains a parameter group that doesn't match the size of "
+                f"optimizer's group: group {number} has {len(saved['params'])} parameters, "
+                f"where the optimizer has {len(live['params'])}"
+            )
+
+
+def _by_saved_id(states: Mapping[Any, Any], saved_ids: list[Any]) -> dict[Any, Any]:
+    """A trip through JSON turns the keys into strings."""
+    ids = {str(saved_id): saved_id for saved_id in saved_ids}
+    for key, state in states.items():
+        if str(key).isdigit() and str(key) not in ids and state:
+            raise ValueError(
+                f"Cannot load state for parameter {key}: no param group of the checkpoint lists it"
+            )
+    return {ids.get(key, key) if isinstance(key, str) else key: state for key, state in states.items()}
+
+
+def _read_saved_group(optimizer: "FusedOptimizer", number: int, saved: Mapping[str, Any]) -> Rule:
+    try:
+        rule, _ = optimizer._read_group({**_OLD_DEFAULTS, **saved})
+        storage_for(rule, torch.float32, optimizer._driver.options)
+    except KeyError as missing:
+        raise ValueError(
+            f"Cannot load param group {number}: it lacks {missing}, so it is another optimizer's"
+        ) from None
+    except TensorMismatch as mismatch:
+        raise ValueError(f"Cannot load param group {number}: {mismatch}") from None
+    return rule
+
+
+def _convert(state: Mapping[str, Any], param: Tensor, storage: Storage, state_keys: tuple[str, ...]) -> State:
+    """Our own entries, as they are to be kept. None stands for one that is dropped."""
+    check_saved(state, param, storage)
+    for key in (*state_keys, *ADDED_KEYS):
+        value = state.get(key)
+        if isinstance(value, Tensor) and is_wrapper(local(value)) and not is_wrapper(local(param)):
+            raise TensorMismatch(f"{key} is a {type(local(value)).__name__}, which no step can use")
+    converted = recoded_moments(state, param, storage)
+    # A state that this variant of the rule does not use is kept for one that does.
+    idle_dtype = torch.float32 if storage.weight_slots else None
+    slots = {key: Slot(key, idle_dtype) for key in state_keys} | {slot.key: slot for slot in storage.slots}
+    # The next step applies these, since the model may be loaded after the optimizer.
+    slots |= {
+        key: Slot(key, state[key].dtype)
+        for key, usable in stray_masters(param, state, storage).items()
+        if usable
+    }
+    for key, value in state.items():
+        if key in slots and key not in converted and isinstance(value, Tensor):
+            check_like_param(key, value, param)
+            converted[key] = _laid_out_like(param, value, slots[key].dtype or param.dtype)
+    count = state.get(COUNT)
+    if storage.saves_count and count is not None:
+        count = (
+            local(count)
+            if isinstance(count, Tensor)
+            else torch.tensor(count, dtype=torch.float64, device="cpu")
+        )
+        dtype = count_dtype(storage, param.device)
+        converted[COUNT] = count if is_shared(count) else count.to(dtype, copy=count.is_inference())
+    return converted
+
+
+def _laid_out_like(param: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
+    """As with torch, a tensor that already fits is shared with the checkpoint, not copied."""
+    if value.layout is not torch.strided:
+        value = value.to_dense()
+    # State in another order than its parameter would keep that parameter off the fast path.
+    if is_addressable(param) and is_dense(param) and not same_order(param, value):
+        return torch.empty_like(param, dtype=dtype).copy_(value)
+    return value.to(param.device, dtype, copy=value.is_inference())

@@ -1,0 +1,154 @@
+"""Step parameters in buckets while backward is still running."""
+
+import threading
+import warnings
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from .._tensors.memory_layout import extent, is_addressable
+from .._tensors.overlap import address_reader, overlapping_runs
+from .._tensors.unwrap import is_dtensor, local
+from .._torch_private import as_one_step, disable_dynamo
+from . import requests
+from .wrappers import in_process_group
+
+if TYPE_CHECKING:
+    from .base import FusedOptimizer
+
+BLOCK = "step_in_backward"
+BUCKET_BYTES = 16 << 20
+
+
+@contextmanager
+def stepping(optimizer: "FusedOptimizer") -> Iterator[None]:
+    optimizer._refuse_inside(f"{BLOCK}()")
+    for name in optimizer._driver.options.in_use():
+        if name in ("max_grad_norm", "skip_nonfinite"):
+            raise RuntimeError(
+                f"{BLOCK}() cannot go with {name}, which needs all gradients before the first update. "
+                "Use max_grad_value, or an ordinary step()."
+            )
+    if optimizer.defaults.get("differentiable"):
+        raise RuntimeError(f"{BLOCK}() cannot go with differentiable=True")
+
+    with as_one_step(optimizer), ExitStack() as stack:
+        buckets = Buckets(optimizer)
+        for param in _steppable_early(buckets.params):
+            stack.enter_context(param.register_post_accumulate_grad_hook(buckets.add))
+        optimizer._phase.inside = BLOCK
+        stack.callback(setattr, optimizer._phase, "inside", None)
+        # A scaler cannot be seen from here. This makes its next call reach `step()`, which refuses it.
+        optimizer._phase.stepped_in_backward = optimizer._step_supports_amp_scaling = True
+        yield
+        buckets.finish()
+
+
+def return_to_steps(optimizer: "FusedOptimizer", scaled: bool) -> None:
+    """Call from the first `step()` after a block."""
+    optimizer._phase.stepped_in_backward = False
+    if not (optimizer.defaults.get("fused") or optimizer._driver.options.zero_grads):
+        vars(optimizer).pop("_step_supports_amp_scaling", None)
+    if scaled and all(param.grad is None for param in requests.all_params(optimizer)):
+        raise RuntimeError(
+            f"{BLOCK}() cannot go with a GradScaler, which needs all gradients before the first update. "
+            "The last block stepped on scaled gradients. Use bf16 with no scaler, or an ordinary step()."
+        )
+
+
+def _steppable_early(params: list[Tensor]) -> list[Tensor]:
+    """The others wait for the end of the block."""
+    params = [param for param in params if param.requires_grad and param.is_leaf and not is_lazy(param)]
+    params = list({id(param): param for param in params}.values())
+    if in_process_group() and not all(map(is_dtensor, params)):
+        # DDP and FSDP1 reduce a gradient after our hook has seen it, and no mark says that DDP is there.
+        warnings.warn(
+            f"In a distributed run, {BLOCK}() frees only the gradients of DTensors early, as under FSDP2. "
+            "Others may have yet to be reduced, so they are stepped when the block ends.",
+            stacklevel=4,
+        )
+        params = list(filter(is_dtensor, params))
+    # Backward may still need the memory that one parameter shares with another.
+    shards = [local(param) for param in params]
+    extents = [extent(shard) if is_addressable(shard) else 0 for shard in shards]
+    starts = [address_reader(shard.device)(shard) if size else 0 for shard, size in zip(shards, extents)]
+    shared = {index for run in overlapping_runs(starts, extents) for index in run}
+    return [param for index, param in enumerate(params) if index not in shared]
+
+
+@dataclass
+class _Bucket:
+    positions: set[int] = field(default_factory=set)
+    size: int = 0  # Bytes.
+
+
+class Buckets:
+    def __init__(self, optimizer: "FusedOptimizer") -> None:
+        self._optimizer = optimizer
+        self.params = requests.all_params(optimizer)
+        self._groups = optimizer._groups()
+        self._positions: dict[int, list[int]] = {}  # By id. A parameter may be listed twice.
+        for position, param in enumerate(self.params):
+            self._positions.setdefault(id(param), []).append(position)
+        self._stepped: set[int] = set()
+        self._buckets: dict[Hashable, _Bucket] = {}  # A gradient is ready only on the stream that made it.
+        self._lock = threading.Lock()  # Each device's hooks run in a thread of their own.
+
+    @disable_dynamo
+    def add(self, param: Tensor) -> None:
+        grad, positions = param.grad, self._positions[id(param)]
+        if grad is None:
+            return
+        with self._lock:
+            self._refuse_second_step(positions[0])
+            stream = _producing_stream(param)
+            bucket = self._buckets.setdefault((param.device, stream), _Bucket())
+            bucket.positions.update(positions)
+            # A DTensor's whole size, so that all ranks cut their buckets alike.
+            bucket.size += grad.numel() * grad.itemsize
+            if bucket.size < BUCKET_BYTES:
+                return
+            del self._buckets[param.device, stream]
+            if stream is not None and param.is_cpu:  # FSDP2 may still be copying an offloaded gradient.
+                stream.synchronize()
+            self._step(bucket.positions - self._stepped)
+
+    @disable_dynamo
+    def finish(self) -> None:
+        """Step the last buckets, and whatever has a gradient from elsewhere."""
+        left = {position for position, param in enumerate(self.params) if param.grad is not None}
+        for position in left:
+            self._refuse_second_step(position)
+        self._step(left)
+
+    def _refuse_second_step(self, position: int) -> None:
+        if position in self._stepped:
+            raise RuntimeError(
+                f"{requests.describe(self._optimizer, position)} got another gradient after {BLOCK}() had "
+                "stepped it. Call backward() once in the block, and checkpoint with use_reentrant=False."
+            )
+
+    def _step(self, positions: set[int]) -> None:
+        driver, ordered = self._optimizer._driver, tuple(sorted(positions))
+        with driver.lock:
+            driver.step(requests.of_positions(self._optimizer, self._groups, self.params, ordered))
+        self._stepped |= positions
+        for position in ordered:
+            self.params[position].grad = None
+
+
+def _producing_stream(param: Tensor) -> torch.Stream | None:
+    device = (
+        torch.device(param.device_mesh.device_type) if is_dtensor(param) and param.is_cpu else param.device
+    )  # type: ignore[attr-defined]
+    accelerator = torch.accelerator.current_accelerator() if device.type != "cpu" else None
+    return (
+        torch.accelerator.current_stream(device.index)
+        if accelerator and accelerator.type == device.type
+        else None
+    )

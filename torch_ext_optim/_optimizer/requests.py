@@ -1,0 +1,76 @@
+"""Read an optimizer's parameters, gradients and state into a `Request`."""
+
+from functools import partial
+from itertools import chain, compress, count, repeat
+from operator import attrgetter, is_, is_not
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._backends.interface import picker
+from .._state.completion import apply_changes
+from .._state.slots import State
+from .._step.request import Groups, Request
+
+_get_grad = attrgetter("grad")
+
+
+def all_params(optimizer: Optimizer) -> list[Tensor]:
+    groups = optimizer.param_groups
+    if len(groups) == 1:
+        return list(groups[0]["params"])
+    return list(chain.from_iterable([group["params"] for group in groups]))
+
+
+def describe(optimizer: Optimizer, position: int) -> str:
+    for number, group in enumerate(optimizer.param_groups):
+        if position < len(group["params"]):
+            names = group.get("param_names", ())
+            return names[position] if position < len(names) else f"parameter {position} of group {number}"
+        position -= len(group["params"])
+    raise IndexError(position)
+
+
+def of_gradients(optimizer: Optimizer, groups: Groups) -> Request:
+    """Every parameter that has a gradient."""
+    everyone = all_params(optimizer)
+    grads = list(map(_get_grad, everyone))
+    if all(map(is_not, grads, repeat(None))):
+        return _request(optimizer, groups, everyone, range(len(everyone)), everyone, grads)
+    positions = tuple(compress(count(), map(is_not, grads, repeat(None))))
+    pick = picker(positions)
+    return _request(optimizer, groups, everyone, positions, pick(everyone), pick(grads))
+
+
+def of_everything(optimizer: Optimizer, groups: Groups) -> Request:
+    everyone = all_params(optimizer)
+    return of_positions(optimizer, groups, everyone, tuple(range(len(everyone))))
+
+
+def of_positions(
+    optimizer: Optimizer, groups: Groups, everyone: list[Tensor], positions: tuple[int, ...]
+) -> Request:
+    params = picker(positions)(everyone)
+    return _request(optimizer, groups, everyone, positions, params, list(map(_get_grad, params)))
+
+
+def _request(
+    optimizer: Optimizer,
+    groups: Groups,
+    everyone: list[Tensor],
+    positions: range | tuple[int, ...],
+    params: list[Tensor],
+    grads: list[Any],
+) -> Request:
+    state = optimizer.state
+    # Hashing a tensor is a Python call, so look-ups are avoided while the state is in parameter order.
+    in_order = len(state) == len(params) and all(map(is_, state, params))
+    states = list(
+        state.values() if in_order else map(state.get, params) if state else repeat(None, len(params))
+    )
+
+    def adopt(position: int, changes: State) -> None:
+        apply_changes(state.setdefault(everyone[position], {}), changes)
+
+    return Request(groups, everyone, positions, params, grads, states, partial(describe, optimizer), adopt)

@@ -1,0 +1,1 @@
+"""What is stored for a parameter, and every reason to refuse one."""

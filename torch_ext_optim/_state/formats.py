@@ -1,0 +1,106 @@
+"""How values become stored tensors, and back. `triton_kernels/formats.py` is the twin.
+
+In every format all-zero state is valid, and a weight that the user overwrites wins over its master.
+"""
+
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .noise import Draw
+
+
+class Slot(NamedTuple):
+    """A tensor in a parameter's state, with the parameter's shape."""
+
+    key: str
+    dtype: torch.dtype | None  # None: it is made like the parameter, and may be of any dtype that we step.
+    # It holds int16 bits. They are labelled bf16, since gloo and NCCL cannot carry int16.
+    raw: bool = False
+    starts_as_weight: bool = False  # Otherwise as zeros.
+
+    def bits(self, tensor: Tensor) -> Tensor:
+        return tensor.view(torch.int16) if self.raw else tensor
+
+
+class Format:
+    """The plain format: each value is a tensor, rounded to its dtype's nearest."""
+
+    name: ClassVar[str] = "plain"  # Its key among the kernels' formats.
+    slot: ClassVar[Slot | None] = None  # What a weight gains, or what a rule's states are replaced by.
+    stochastic: ClassVar[bool] = False
+    needs_exact_arithmetic: ClassVar[bool] = True
+
+    def decode(self, stored: list[Tensor]) -> list[Tensor]:
+        """The values, which may be changed in place. A format without a slot is given widened tensors."""
+        return stored
+
+    def encode(self, values: list[Tensor], draw: Draw) -> list[Tensor]:
+        """What to copy to the stored tensors. It may overwrite `values`."""
+        return values
+
+
+class _Stochastic(Format):
+    """bf16, rounded up or down at random, so that the mean is the value."""
+
+    name = "stochastic"
+    stochastic = True
+
+    def encode(self, values: list[Tensor], draw: Draw) -> list[Tensor]:
+        return [
+            _bits_of(value).add_(draw(stream, 16)).bitwise_and_(-0x10000).view(torch.float32)
+            for stream, value in enumerate(values)
+        ]
+
+
+class _Residual(Format):
+    """A bf16 weight's master: its bits are the parameter's, shifted up, plus a signed 16-bit residual.
+
+    Ties round away from zero, since ties to even would need 65,537 residual values.
+    """
+
+    name = "residual"
+    slot = Slot("master_residual", torch.bfloat16, raw=True)
+
+    def decode(self, stored: list[Tensor]) -> list[Tensor]:
+        param, residual = stored
+        weight = param.float()
+        # A stale residual would turn a zero or an infinity into NaN.
+        magnitude = param.view(torch.int16) & 0x7FFF
+        usable = torch.minimum(magnitude, 0x7F80 - magnitude).clamp_(0, 1)  # Faster than comparisons.
+        weight.view(torch.int32).add_(usable.mul_(residual))
+        return [weight]
+
+    def encode(self, values: list[Tensor], draw: Draw) -> list[Tensor]:
+        bits = _bits_of(values[0])
+        residual = bits.to(torch.int16)
+        return [bits.add_(0x8000).bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16), residual]
+
+
+class _Copy(Format):
+    """An fp16 weight's master: a whole fp32 copy, trusted wherever it still rounds to the parameter."""
+
+    name = "copy"
+    slot = Slot("master_weight", torch.float32)
+
+    def decode(self, stored: list[Tensor]) -> list[Tensor]:
+        param, master = stored
+        return [torch.where(master.to(param.dtype) == param, master, param)]
+
+    def encode(self, values: list[Tensor], draw: Draw) -> list[Tensor]:
+        return [values[0].half(), values[0]]
+
+
+def _bits_of(value: Tensor) -> Tensor:
+    # Rounding would carry some NaN patterns into the sign, so all become the usual one.
+    return value.float().nan_to_num_(torch.nan, torch.inf, -torch.inf).view(torch.int32)
+
+
+def halfway(stream: int, bits: int) -> Tensor:
+    """In place of noise, this rounds to the nearest."""
+    return torch.full((), 1 << (bits - 1), dtype=torch.int32, device="cpu")
+
+
+PLAIN, STOCHASTIC = Format(), _Stochastic()
+MASTERS: dict[torch.dtype, Format] = {torch.bfloat16: _Residual(), torch.float16: _Copy()}

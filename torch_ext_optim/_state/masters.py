@@ -1,0 +1,55 @@
+"""A parameter's weight at full precision."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._tensors.dtypes import at_least_fp32
+from .._tensors.unwrap import local
+from .formats import MASTERS
+from .slots import MASTER_SLOTS, Storage
+
+
+def _usable_master(param: Tensor, state: Mapping[str, Any], storage: Storage) -> torch.dtype | None:
+    """The 16-bit dtype whose master is in the state, if the parameter keeps such a master or can hold it."""
+    for dtype, slot in MASTER_SLOTS.items():
+        stored = state.get(slot.key)
+        if not isinstance(stored, Tensor) or stored.shape != param.shape:
+            continue
+        is_wide = param.dtype in (torch.float32, torch.float64)
+        if (slot in storage.weight_slots or is_wide) and (stored.dtype is slot.dtype or not slot.raw):
+            return dtype
+    return None
+
+
+def full_weight(param: Tensor, state: Mapping[str, Any], storage: Storage) -> Tensor:
+    """A new tensor, of fp32 at least."""
+    weight = torch.zeros_like(param, dtype=at_least_fp32(param.dtype)).copy_(param.detach())
+    dtype = _usable_master(param, state, storage)
+    if dtype is not None:
+        slot, shard = MASTER_SLOTS[dtype], local(weight)
+        narrow = shard.to(dtype)
+        stored = slot.bits(local(state[slot.key]).to(shard.device, slot.dtype))
+        # A weight that has low bits of its own is newer than the master.
+        shard.copy_(torch.where(narrow == shard, MASTERS[dtype].decode([narrow, stored])[0], shard))
+    return weight
+
+
+def stray_masters(param: Tensor, state: Mapping[str, Any], storage: Storage) -> dict[str, bool]:
+    """The keys of masters that were made for another dtype or option, and whether each can be applied."""
+    usable = _usable_master(param, state, storage)
+    return {
+        slot.key: dtype is usable
+        for dtype, slot in MASTER_SLOTS.items()
+        if state.get(slot.key) is not None and slot not in storage.weight_slots
+    }
+
+
+def lost_master_warning(name: str, param: Tensor) -> str:
+    return (
+        f"Saved master weights are dropped, first that of {name}, so training goes on from the rounded "
+        f"weights. To keep them, pass master_weights=True and the dtype that was trained, or make the "
+        f"parameters fp32. This one is {param.dtype}."
+    )

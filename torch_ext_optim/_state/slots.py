@@ -1,0 +1,91 @@
+"""Which tensors are stored for a parameter. Creating, checking, loading and stepping all read this list."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._options import Options
+from .._rules.base import Rule, TensorMismatch
+from .._tensors.dtypes import at_least_fp32
+from .formats import MASTERS, PLAIN, STOCHASTIC, Format, Slot
+from .packed_moments import PACKED_MOMENTS
+
+State = dict[str, Any]
+
+COUNT = "step"
+AVERAGE = "ema_weight"
+UPDATE = "update"  # Only functional calls have this slot.
+# Names for the operands that are not in the state.
+WEIGHT, GRAD, PRIVATE_COUNT = "the parameter", "the gradient", "the private count"
+
+MASTER_SLOTS = {dtype: master.slot for dtype, master in MASTERS.items() if master.slot}
+# Every slot that `torch.optim` does not have.
+ADDED_KEYS = (*(slot.key for slot in MASTER_SLOTS.values()), PACKED_MOMENTS.slot.key, AVERAGE)
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """One object serves all parameters of a dtype under a rule."""
+
+    rule: Rule
+    weight_format: Format
+    state_format: Format
+    state_slots: tuple[Slot, ...]
+    output_slots: tuple[Slot, ...]  # They follow the weight, and have no bearing on it.
+
+    @functools.cached_property
+    def weight_slots(self) -> tuple[Slot, ...]:
+        return (self.weight_format.slot,) if self.weight_format.slot else ()
+
+    @functools.cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        return self.state_slots + self.weight_slots + self.output_slots
+
+    @functools.cached_property
+    def stochastic(self) -> bool:
+        return self.weight_format.stochastic or self.state_format.stochastic
+
+    @functools.cached_property
+    def saves_count(self) -> bool:
+        """The noise needs a count even where the rule has none."""
+        return self.rule.counting == "saved" or self.stochastic
+
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        return self.weight_format is PLAIN and self.state_format is PLAIN
+
+
+@functools.lru_cache(maxsize=1024)
+def storage_for(rule: Rule, dtype: torch.dtype, options: Options, writes_updates: bool = False) -> Storage:
+    """Raises `TensorMismatch` if the options mean nothing for this rule or dtype."""
+    weight_format = MASTERS.get(dtype, PLAIN) if options.master_weights else PLAIN
+    if options.stochastic_rounding and dtype is torch.bfloat16:
+        weight_format = STOCHASTIC
+    elif options.stochastic_rounding and dtype.to_real() is torch.float16:
+        raise TensorMismatch("stochastic_rounding=True is for bf16. For fp16, use master_weights=True")
+
+    outputs = [Slot(UPDATE, None)] if writes_updates else []
+    if options.ema_decay is not None:
+        outputs.append(Slot(AVERAGE, at_least_fp32(dtype), starts_as_weight=True))
+    return Storage(rule, weight_format, *_state_storage(rule, dtype, options, weight_format), tuple(outputs))
+
+
+def _state_storage(
+    rule: Rule, dtype: torch.dtype, options: Options, weight_format: Format
+) -> tuple[Format, tuple[Slot, ...]]:
+    bits = options.state_bits or (16 if weight_format.stochastic else 32 if weight_format.slot else None)
+    if bits in (8, 16) and dtype.is_complex:
+        raise TensorMismatch(f"state_bits={bits} has no complex format: use state_bits=32")
+    if bits == 8:
+        if rule.states != PACKED_MOMENTS.holds:
+            raise TensorMismatch("state_bits=8 is for Adam and AdamW without AMSGrad: use state_bits=16")
+        return PACKED_MOMENTS, (PACKED_MOMENTS.slot,)
+    state_dtype = {
+        None: None,
+        16: torch.bfloat16,
+        32: torch.complex64 if dtype.is_complex else torch.float32,
+    }[bits]
+    slots = tuple(Slot(key, state_dtype) for key in rule.states)
+    return STOCHASTIC if bits == 16 and slots else PLAIN, slots

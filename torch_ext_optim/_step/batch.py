@@ -1,0 +1,86 @@
+"""Parameters that one runner updates together."""
+
+import operator
+from itertools import compress
+from typing import Any
+
+from .._backends.interface import Addresses, Members, Operands, picker
+from .._state.noise import seed_of
+from .._state.slots import GRAD
+from .._tensors.memory_layout import first_freed
+from .._tensors.overlap import address_reader
+from .freshness import wrapping
+from .inspection import CheckedParameter
+from .request import Request
+
+_call = getattr(operator, "call", lambda function, *args: function(*args))  # It came in Python 3.11.
+
+
+class Batch:
+    """Holds no parameter, gradient or state tensor: they are fetched and checked afresh on each step."""
+
+    def __init__(
+        self, request: Request, rows: list[int], checked: list[CheckedParameter], groups: list[int]
+    ) -> None:
+        self.rows, self.pick = rows, picker(rows)
+        (known, *_), self._checks, forms, extents, first_elements, self._wrappings = zip(*self.pick(checked))
+        self.kind, self._fetcher = known.kind, known.fetcher
+        self.extents = {name: column for (name, _), column in zip(self.kind.dtypes, zip(*extents))}
+        # A new key, such as another format's, sends a parameter through the full check again.
+        self._state_sizes = list(map(len, self.pick(request.states))) if self._fetcher.keys else None
+        self._address_of = address_reader(self.kind.device)
+        self.addresses = Addresses({}, [])
+        stochastic = self.kind.storage.stochastic
+        seeds = list(map(seed_of, self.pick(request.positions), first_elements)) if stochastic else []
+        self.runner = known.make_runner(Members(self.pick(groups), list(forms), seeds))
+
+    def fetch(self, request: Request) -> Operands:
+        return self._fetcher.fetch(
+            self.pick(request.params), self.pick(request.grads), self.pick(request.states)
+        )
+
+    def gather(self, request: Request) -> Operands | None:
+        """This step's tensors, or None if they are no longer as they were checked."""
+        pick = self.pick
+        params, states = pick(request.params), pick(request.states)
+        try:
+            if self._state_sizes and list(map(len, states)) != self._state_sizes:
+                return None
+            if self.kind.unwrapped and tuple(map(wrapping, params)) != self._wrappings:
+                return None
+            operands = self._fetcher.fetch(params, pick(request.grads), states)
+        except (KeyError, TypeError, AttributeError, RuntimeError):  # The full check will name the cause.
+            return None
+        return operands if all(map(_call, self._checks, *operands.values())) else None
+
+    def locate(self, operands: Operands, request: Request) -> None:
+        """Read every address into `addresses`, and refuse a tensor whose memory is gone."""
+        if not self.kind.addressable:
+            return
+        address_of, (written, grads) = self._address_of, self.addresses
+        for name, tensors in operands.items():
+            if name == GRAD and self.kind.path == "sparse":
+                continue
+            starts = list(map(address_of, tensors))
+            before = grads if name == GRAD else written.get(name)
+            if starts == before:
+                continue
+            self._refuse_freed(
+                name, tensors, list(map(operator.ne, starts, before)) if before else None, request
+            )
+            if name == GRAD:
+                grads = starts
+            else:
+                written = {**written, name: starts}
+            self.addresses = Addresses(written, grads)
+
+    def _refuse_freed(
+        self, name: str, tensors: list[Any], moved: list[bool] | None, request: Request
+    ) -> None:
+        """Storage cannot shrink and keep its address."""
+        rows, extents = self.rows, self.extents[name]
+        if moved and not all(moved):
+            rows, tensors, extents = (list(compress(items, moved)) for items in (rows, tensors, extents))
+        freed = first_freed(tensors, extents)
+        if freed is not None:
+            raise request.refusal(rows[freed], f"the storage of {name} has been freed")

@@ -1,0 +1,105 @@
+"""What a step does about its gradients as a whole: loss scaling, the norm, clipping and skipping."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends.interface import Controls, Decision, Operands
+from .._options import Options
+from .._tensors.dtypes import arithmetic_dtype, widest_dtype
+from .._tensors.memory_layout import is_addressable
+from .._tensors.sharding import sum_over_group, sum_over_shards
+from .._tensors.unwrap import local
+from .plan import Plan
+from .request import Request, Scaling
+
+_CPU = torch.device("cpu")
+
+
+class GradientMonitor:
+    """Turns a step's gradients into `Controls`, without reading anything back from a device."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.shard_group: Any = None
+        self.decision: Decision | None = None
+        self._device: torch.device | None = None
+        self.skipped_before = 0  # Steps that `decision` does not count.
+
+    @property
+    def skipped_steps(self) -> int:
+        counted = self.decision is not None and is_addressable(self.decision.skipped)
+        return self.skipped_before + (int(self.decision.skipped) if self.decision and counted else 0)
+
+    def last_norm(self, params: Sequence[Tensor]) -> Tensor | None:
+        """A copy of the norm: fp64 for an fp64 model, and otherwise fp32."""
+        if self.decision is None or not self._options.needs_norm:
+            return None
+        dtype = arithmetic_dtype(params[0].dtype.to_real()) if params else torch.float32
+        return self.decision.norm.to(dtype, copy=True)
+
+    def is_settled(self, plan: Plan, intercepted: bool) -> bool:
+        """Whether the decision's tensors exist, beside a gradient. A dry run may have left fakes."""
+        if self.decision is None or not (intercepted or type(self.decision.norm) is Tensor):
+            return False
+        return self._device in plan.devices or not plan.devices
+
+    def settle(self, plan: Plan, request: Request) -> None:
+        real = (param.device for param in request.all_params if not param.is_meta)
+        self._device = device = plan.batches[0].kind.device if plan.batches else next(real, _CPU)
+        self.skipped_before = self.skipped_steps
+        dtypes = (widest_dtype(device), widest_dtype(device), torch.bool, torch.int64)
+        with torch.inference_mode(False):
+            self.decision = Decision(*(torch.zeros((), dtype=dtype, device=device) for dtype in dtypes))
+
+    def controls(self, plan: Plan, gathered: list[Operands], scaling: Scaling, base: Controls) -> Controls:
+        decision, options = self.decision, self._options
+        assert decision is not None
+        unscale = clip = skip = None
+        if scaling.scale is not None:
+            unscale = local(scaling.scale).to(decision.norm).reshape(()).reciprocal()
+        if scaling.found_inf is not None:
+            skip = local(scaling.found_inf).to(decision.norm.device).reshape(()) != 0
+
+        if options.needs_norm and self._decides_in_kernels(plan):
+            scaler = Controls(unscale, None, skip)
+            for runner in plan.deciders:
+                runner.decide(decision, scaler, runner is plan.deciders[0], runner is plan.deciders[-1])
+            clip = decision.clip if options.clips_norm else None
+            skip = decision.skip if options.skip_nonfinite else skip
+            return Controls(unscale, clip, skip, base.grad_write, base.ema_decay)
+
+        if options.needs_norm:
+            norm = torch.sqrt(self._sum_squares(plan, gathered, decision.norm), out=decision.norm)
+            if unscale is not None:
+                norm.mul_(unscale)
+            if options.clips_norm and options.max_grad_norm:
+                # The 1e-6 is `clip_grad_norm_`'s.
+                clip = (norm + 1e-6).reciprocal_().mul_(options.max_grad_norm).clamp_(max=1.0)
+            if options.skip_nonfinite:
+                nonfinite = (norm < torch.inf).logical_not_()
+                skip = nonfinite if skip is None else skip | nonfinite
+        if skip is not None:
+            decision.skipped.add_(skip)
+        return Controls(unscale, clip, skip, base.grad_write, base.ema_decay)
+
+    def _decides_in_kernels(self, plan: Plan) -> bool:
+        is_local = self.shard_group is None and not any(plan.shardings)
+        return is_local and len(plan.devices) == 1 and len(plan.deciders) == len(plan.batches)
+
+    def _sum_squares(self, plan: Plan, gathered: list[Operands], like: Tensor) -> Tensor:
+        parts: dict[Any, list[Tensor]] = {sharding: [] for sharding in plan.shardings}
+        for batch, operands in zip(plan.batches, gathered):
+            # Only a copy to the host has to wait for its value.
+            part = batch.runner.sum_squares(operands).to(like, non_blocking=not like.is_cpu)
+            parts.setdefault(batch.kind.sharding, []).append(part)
+        total = _add([sum_over_shards(_add(sums, like), sharding) for sharding, sums in parts.items()], like)
+        return total if self.shard_group is None else sum_over_group(total, self.shard_group)
+
+
+def _add(values: list[Tensor], like: Tensor) -> Tensor:
+    if not values:
+        return torch.zeros_like(like)
+    return values[0] if len(values) == 1 else torch.stack(values).sum()

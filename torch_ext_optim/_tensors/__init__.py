@@ -1,0 +1,1 @@
+"""Questions about tensors that know nothing of optimizers."""

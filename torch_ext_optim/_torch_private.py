@@ -1,0 +1,92 @@
+"""Each private part of torch that we use, but for the `_foreach_*` and `_fused_*` ops, and why.
+
+`tests/project/test_torch_private.py` notices when a release of torch loses one.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._subclasses import FakeTensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+# `torch.compiler.disable` would import all of Dynamo along with this package. torch.optim uses this too.
+disable_dynamo = torch._disable_dynamo
+# `torch.autocast(enabled=False)` covers one device type, and takes longer than a small step.
+without_autocast = torch._C._DisableAutocast
+# Nothing public keeps a subclass from claiming the views of our scratch.
+without_torch_function = torch._C.DisableTorchFunction
+# These take one call for a whole list, where public ops take one for each tensor.
+views_like = torch._utils._unflatten_dense_tensors
+flattened = torch._utils._flatten_dense_tensors
+
+_ORDINARY_KEYS = (
+    DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.ADInplaceOrView)
+).raw_repr()
+
+
+def ops_are_intercepted() -> bool:
+    """True under a dispatch mode, a `torch.func` transform or a tracer. No public call covers them all."""
+    return bool(torch._C._dispatch_tls_local_include_set().raw_repr() & ~_ORDINARY_KEYS)
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """Dynamo's C++ test that tensors have these ones' type, dispatch keys, dtype, device, sizes and strides.
+
+    It is about eight times faster than asking in Python, which is the fallback when this returns None.
+    """
+    try:
+        guards: Any = torch._C._dynamo.guards.TensorGuards
+        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (AttributeError, TypeError):
+        return None
+
+
+# Three kinds of tensor that look ordinary, but have no memory. Nothing public tells them apart.
+def is_functional(tensor: Tensor) -> bool:
+    return torch._is_functional_tensor(tensor)
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def is_fake(value: Any) -> bool:
+    return isinstance(value, FakeTensor)
+
+
+def local_shard(dtensor: Any) -> Tensor:
+    """`to_local()` is the same under `no_grad`, but otherwise goes through autograd."""
+    return dtensor._local_tensor
+
+
+def is_sharded_by_fsdp1(param: Tensor) -> bool:
+    """FSDP1's shards are plain tensors, with only this mark. Without it, they pass for whole ones."""
+    return getattr(param, "_fsdp_flattened", False)
+
+
+# The public forms make an object for each call, which takes longer than the launch that they guard.
+def current_raw_stream(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def exchange_device(device_index: int) -> int:
+    return torch.cuda._exchange_device(device_index)
+
+
+def restore_device(device_index: int) -> None:
+    torch.cuda._maybe_exchange_device(device_index)
+
+
+@contextmanager
+def as_one_step(optimizer: Any) -> Iterator[None]:
+    """Show a block of code to step hooks and schedulers as a step. torch can only wrap a function so."""
+    for hook in (*_global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()):
+        hook(optimizer, (optimizer,), {})
+    yield
+    optimizer._opt_called = True
+    for hook in (*optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()):
+        hook(optimizer, (optimizer,), {})

@@ -1,0 +1,84 @@
+"""Real steps that between them use every variant of the kernels."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from typing import Any
+from unittest import mock
+
+import torch
+
+import torch_ext_optim
+
+from ... import functional
+from ..._backends.triton import kernels
+from ..._backends.triton.settings import settings_key
+from .recording import Launch, recorded_launches
+
+_RULES: dict[str, tuple[str, dict[str, Any]]] = {
+    "SGD": ("SGD", {}),
+    "SGD momentum": ("SGD", {"momentum": 0.9, "dampening": 0.5}),
+    "Adam": ("Adam", {}),
+    "Adam amsgrad": ("Adam", {"amsgrad": True}),
+}
+_BF16, _FP16, _FP32 = torch.bfloat16, torch.float16, torch.float32
+_MASTER, _STOCHASTIC = {"master_weights": True}, {"stochastic_rounding": True}
+# The parameter's dtype, the gradient's, and the options.
+_STORAGE: dict[str, tuple[torch.dtype, torch.dtype, dict[str, Any]]] = {
+    "fp32": (_FP32, _FP32, {}),
+    "fp64": (torch.float64, torch.float64, {}),
+    "bf16": (_BF16, _BF16, {}),
+    "fp16": (_FP16, _FP16, {}),
+    "bf16 master": (_BF16, _BF16, _MASTER),
+    "fp16 master": (_FP16, _FP16, _MASTER),
+    "bf16, fp32 grad": (_BF16, _FP32, {}),
+    "bf16 stochastic": (_BF16, _BF16, _STOCHASTIC),
+    "bf16 stochastic, 8-bit state": (_BF16, _BF16, {**_STOCHASTIC, "state_bits": 8}),
+    "bf16 master, 16-bit state": (_BF16, _BF16, {**_MASTER, "state_bits": 16}),
+    "bf16 master, 8-bit state": (_BF16, _BF16, {**_MASTER, "state_bits": 8}),
+    "fp32, 16-bit state": (_FP32, _FP32, {"state_bits": 16}),
+    "fp32, 8-bit state": (_FP32, _FP32, {"state_bits": 8}),
+}
+_EXTRAS: dict[str, dict[str, Any]] = {
+    "": {},
+    "clip + zero": {"max_grad_norm": 1.0, "max_grad_value": 1.0, "skip_nonfinite": True, "zero_grads": True},
+    "unscale": {"fused": True},
+    "average": {"ema_decay": 0.999},
+}
+_SIZE = 10_000
+
+
+def variant_launches() -> Iterator[tuple[dict[str, Any], list[Launch]]]:
+    """For every rule, storage format and treatment of gradients. "settings" labels the launch settings."""
+    for rule, storage, extras in product(_RULES, _STORAGE, _EXTRAS):
+        (kind, rule_options), (dtype, grad_dtype, options) = _RULES[rule], _STORAGE[storage]
+        if (options.get("state_bits") == 8 and rule != "Adam") or ("state_bits" in options and rule == "SGD"):
+            continue
+        param = torch.zeros(_SIZE, dtype=dtype, requires_grad=True)
+        param.grad_dtype = grad_dtype
+        param.grad = torch.zeros(_SIZE, dtype=grad_dtype)
+        make = getattr(torch_ext_optim, kind)
+        optimizer = make([param], backend="triton", **rule_options, **options, **_EXTRAS[extras])
+        if extras == "unscale":
+            optimizer.grad_scale, optimizer.found_inf = torch.ones(()), torch.zeros(())
+        yield _recorded(optimizer.step, rule=rule, storage=storage, extras=extras)
+    for storage in ("fp32", "bf16"):
+        functional._driver_for.cache_clear()  # A cached driver would report to an earlier list.
+        weight, grad, mean, square, update = (
+            [torch.zeros(_SIZE, dtype=_STORAGE[storage][0])] for _ in range(5)
+        )
+        step = partial(
+            functional.adam, weight, grad, mean, square, [torch.zeros(())], updates=update, backend="triton"
+        )
+        yield _recorded(step, rule="Adam", storage=storage, extras="separate update")
+    functional._driver_for.cache_clear()
+
+
+def _recorded(step: Callable[[], Any], **labels: Any) -> tuple[dict[str, Any], list[Launch]]:
+    with (
+        recorded_launches() as launches,
+        mock.patch.object(kernels, "update_settings", wraps=kernels.update_settings) as asked,
+    ):
+        step()
+    (kind,) = asked.call_args.args
+    return {**labels, "settings": (kind.storage.rule.name, settings_key(kind))}, launches
