@@ -68,6 +68,7 @@ def _switch(options: dict[str, Any]) -> _Report:
 
     usual = multiprocessing.spawn.get_preparation_data
     multiprocessing.spawn.get_preparation_data = lambda name: {**usual(name), __name__: SwitchOnArrival()}
+    multiprocessing.set_forkserver_preload([])  # Or the server may import the program unpatched.
     return report
 
 

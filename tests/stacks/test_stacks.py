@@ -1,10 +1,13 @@
-"""The swap inside Hugging Face Trainer, Accelerate and Lightning, against the same run on `torch.optim`."""
+"""The swap inside Trainer, peft, Accelerate and Lightning, against the same run on `torch.optim`."""
 
+import contextlib
+import functools
+import importlib
 import os
 
 import pytest
 import torch
-from support import FOREACH, HAS_TRITON, TRITON, assert_agrees, assert_close
+from support import FOREACH, HAS_TRITON, TRITON, assert_agrees, assert_close, assert_same_bits, params_of
 from torch import nn
 
 import torch_ext_optim
@@ -32,37 +35,73 @@ def fresh_accelerate(monkeypatch):
     accelerate.state.GradientState._reset_state()
 
 
-def test_trainer_resumes_a_torch_run_on_ours(impl, tmp_path):
+def tiny_gpt2():
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=2)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def hugging_face_trainer(impl, model, folder, swap=False):
+    rows = torch.randint(32, (24, 8), generator=torch.Generator().manual_seed(0))
+    args = transformers.TrainingArguments(
+        str(folder),
+        max_steps=6,
+        save_steps=3,
+        per_device_train_batch_size=4,
+        optim="adamw_torch_fused",
+        learning_rate=0.01,
+        adam_beta2=0.95,
+        adam_epsilon=1e-4,  # The key bias's gradient is pure rounding noise, which Adam magnifies.
+        weight_decay=0.1,
+        use_cpu=impl.device == "cpu",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    _, hyperparameters = transformers.Trainer.get_optimizer_cls_and_kwargs(args)
+    return transformers.Trainer(
+        model,
+        args,
+        train_dataset=[{"input_ids": row, "labels": row} for row in rows],
+        optimizer_cls_and_kwargs=(torch_ext_optim.AdamW, {**hyperparameters, **impl.flags}) if swap else None,
+    )
+
+
+@pytest.mark.parametrize("switch", ["argument", "patch"])
+def test_trainer_resumes_a_torch_run_on_ours(impl, switch, tmp_path):
     def train(folder, ours, resume=None):
-        torch.manual_seed(0)
-        config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=2)
-        model = transformers.GPT2LMHeadModel(config)
-        data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (24, 8))]
-        args = transformers.TrainingArguments(
-            str(tmp_path / folder),
-            max_steps=6,
-            save_steps=3,
-            per_device_train_batch_size=4,
-            optim="adamw_torch_fused",
-            learning_rate=0.01,
-            adam_beta2=0.95,
-            adam_epsilon=1e-4,  # The key bias's gradient is pure rounding noise, which Adam magnifies.
-            weight_decay=0.1,
-            use_cpu=impl.device == "cpu",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        _, hyperparameters = transformers.Trainer.get_optimizer_cls_and_kwargs(args)
-        swap = (torch_ext_optim.AdamW, {**hyperparameters, **impl.flags}) if ours else None
-        trainer = transformers.Trainer(model, args, train_dataset=data, optimizer_cls_and_kwargs=swap)
-        trainer.train(resume_from_checkpoint=resume)
+        model = tiny_gpt2()
+        with torch_ext_optim.patch(**impl.flags) if ours and switch == "patch" else contextlib.nullcontext():
+            trainer = hugging_face_trainer(impl, model, tmp_path / folder, swap=ours and switch == "argument")
+            trainer.train(resume_from_checkpoint=resume)
         if ours:
             assert {route.path for route in trainer.optimizer.optimizer.explain()} == {impl.path}
+        else:
+            assert type(trainer.optimizer.optimizer) is torch.optim.AdamW
         return list(model.parameters())
 
     want = train("torch", ours=False)
     assert_close(train("resumed", ours=True, resume=str(tmp_path / "torch" / "checkpoint-3")), want)
     assert_close(train("ours", ours=True), want)
+
+
+@pytest.mark.slow
+def test_a_bf16_lora_run_resumes_with_its_masters(impl, tmp_path):
+    peft = importlib.import_module("peft") if os.environ.get("CI") else pytest.importorskip("peft")
+
+    def train(folder, resume=None):
+        config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
+        model = peft.get_peft_model(tiny_gpt2().bfloat16(), config, autocast_adapter_dtype=False)
+        model.load_adapter = functools.partial(model.load_adapter, autocast_adapter_dtype=False)
+        with torch_ext_optim.patch(master_weights=True, **impl.flags):
+            trainer = hugging_face_trainer(impl, model, tmp_path / folder)
+            trainer.train(resume_from_checkpoint=resume)
+        optimizer = trainer.optimizer.optimizer
+        assert {param.dtype for param in params_of(optimizer)} == {torch.bfloat16}
+        return optimizer.get_master_weights()
+
+    masters = train("whole")
+    assert not any(torch.equal(master, master.bfloat16().float()) for master in masters)
+    assert_same_bits(train("resumed", resume=str(tmp_path / "whole" / "checkpoint-3")), masters)
 
 
 def batches(side):
@@ -145,3 +184,22 @@ def test_lightnings_wrapper_shows_our_attributes(impl, tmp_path):
     trainer.fit(module, torch.utils.data.DataLoader(batches(impl), batch_size=None))
     assert [bool(norm.isfinite()) for norm in module.norms] == [True, True, False, True, True, True]
     assert module.optimizers().skipped_steps == 1
+
+
+def test_a_patched_lightning_run_resumes_without_the_patch(impl, kind, tmp_path):
+    def fit(epochs, checkpoint=None, **options):
+        torch.manual_seed(0)
+        module = Regression(lambda params: getattr(torch.optim, kind)(params, lr=0.1))
+        trainer = lightning_trainer(impl, tmp_path, epochs, **options)
+        trainer.fit(
+            module, torch.utils.data.DataLoader(batches(impl)[:2], batch_size=None), ckpt_path=checkpoint
+        )
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return module
+
+    want = fit(2, gradient_clip_val=0.5)
+    with torch_ext_optim.patch(max_grad_norm=0.5, **impl.flags):
+        assert fit(1).norms[0] > 0.5
+    resumed = fit(2, tmp_path / "last.ckpt", gradient_clip_val=0.5)
+    assert resumed.norms == [None, None]
+    assert_close(list(resumed.parameters()), list(want.parameters()))
