@@ -2,8 +2,9 @@
 
 from . import functional
 from ._patch import patch
+from ._convert import convert_state_dict
 from .adam import Adam, AdamW
 from .sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "functional", "patch"]
-__version__ = "0.1.0"
+__all__ = ["SGD", "Adam", "AdamW", "convert_state_dict", "functional", "patch"]
+__version__ = "0.2.0"

@@ -80,17 +80,12 @@ def store_copy(
 
 
 @triton.jit
-def _square_of(code: tl.tensor) -> tl.tensor:
-    return ((code << 21) + _LEAST_SQUARE_BITS).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def load_packed(addresses: tl.tuple, span: tl.tuple, DTYPE: tl.constexpr, ACCESS: tl.constexpr) -> tl.tuple:
     word = load(addresses[0], span, tl.int16, ACCESS).to(tl.int32)
-    square = _square_of(word & 511)
-    code = ((word >> 9) & 63).to(tl.float32)
-    # code / (128 - 2 * code) * sqrt(square), with one slow instruction where it has two.
-    below = tl.fma(code, -2.0, 128.0)
+    square = (((word & 511) << 21) + _LEAST_SQUARE_BITS).to(tl.float32, bitcast=True)
+    code = (word & (63 * 512)).to(tl.float32)  # 512 c
+    # c / (128 - 2 c) * sqrt(v), with one slow instruction where it has two.
+    below = tl.fma(code, -2.0, 128.0 * 512)
     size = code * square * tl.rsqrt(below * below * square)
     return (size.to(tl.int32, bitcast=True) | (word & -0x80000000)).to(tl.float32, bitcast=True), square
 
@@ -102,17 +97,19 @@ def store_packed(
 ) -> None:  # fmt: skip
     mean, square = values[0].to(tl.float32), values[1].to(tl.float32)
     square = tl.maximum(tl.minimum(square, _GREATEST_SQUARE), _LEAST_SQUARE)  # NaN takes the greatest.
-    square_code = (square.to(tl.int32, bitcast=True) + draw(noise, STREAM + 1, 21) - _LEAST_SQUARE_BITS) >> 21
+    square_bits = (square.to(tl.int32, bitcast=True) + draw(noise, STREAM + 1, 21)) & -(1 << 21)
 
     # The levels are 1 / k. Choose between the two around `level`, so that they average to it.
-    level = tl.minimum(tl.fma(tl.abs(mean) * 0.03125, tl.rsqrt(_square_of(square_code)), 0.015625), 1.0)
+    inverse_root = tl.rsqrt(square_bits.to(tl.float32, bitcast=True))
+    level = tl.minimum(tl.fma(tl.abs(mean) * 0.03125, inverse_root, 0.015625), 1.0)
     lower = tl.rsqrt(level * level).to(tl.int32)
     whole = lower.to(tl.float32)
     one_plus_chance = tl.fma(tl.fma(level, whole, level - 1), whole, 1.0)
     one_plus_noise = (draw(noise, STREAM, 23) | 0x3F800000).to(tl.float32, bitcast=True)
     mean_code = tl.maximum(tl.where(one_plus_noise < one_plus_chance, 64, 63) - lower, 0)
+    magnitude = mean_code * 512 + (square_bits >> 21) - (_LEAST_SQUARE_BITS >> 21)
     sign = (mean.to(tl.int32, bitcast=True) >> 16) & 0x8000
-    store(addresses[0], span, sign | (mean_code << 9) | square_code, tl.int16, ACCESS)
+    store(addresses[0], span, sign | magnitude, tl.int16, ACCESS)
 
 
 FORMATS = {

@@ -11,12 +11,12 @@ import other_libraries
 import pytest
 import torch
 from support import ROOT
+from support.internals import foreign_library
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import torch_ext_optim
 from torch_ext_optim import convert_state_dict
-from torch_ext_optim._convert import foreign_library
 
 slow = pytest.mark.slow  # Importing any of the libraries takes seconds.
 
@@ -122,10 +122,10 @@ def next_step_error(run, converted, kind, module):
     )
 
 
-def assert_resumes(run, converted, kind):
+def assert_resumes(run, converted, kind, into=(torch_ext_optim, torch.optim)):
     # Where the library computes in fp32 only rounding is left, and 2% could hide a wrong count or decay.
     limit = 1e-3 if run.dtype == torch.float32 else 0.02
-    for module in (torch_ext_optim, torch.optim):
+    for module in into:
         error = next_step_error(run, converted, kind, module)
         print(f"next-step error in {module.__name__}: {error:.1e}")
         assert error < limit
@@ -213,6 +213,11 @@ def test_the_next_step_is_the_other_librarys(library, name, options, kind, notes
     original = through_file(run.saved)
     converted = convert(run.saved, *notes)
     assert_resumes(run, converted, kind)
+    if foreign_library(run.saved, unless_it_loads=True):
+        with pytest.raises(ValueError, match=f"{library}'s layout.*convert_state_dict"):
+            getattr(torch_ext_optim, kind)([torch.zeros(1)]).load_state_dict(run.saved)
+    else:
+        assert_resumes(run, through_file(run.saved), kind, into=[torch_ext_optim])
 
     assert foreign_library(converted) is None
     torch_keys = getattr(torch.optim, kind)([torch.zeros(1)]).param_groups[0].keys()

@@ -19,7 +19,7 @@ SHAPE = (7, 6, 5, 11)
 @pytest.mark.parametrize("other_layout", LAYOUTS)
 @pytest.mark.parametrize("other", ["grad", "state"])
 def test_every_pairing_of_layouts(impl, param_layout, other_layout, other, monkeypatch):
-    monkeypatch.setattr(internals.scratch, "CPU_BLOCK", 200)  # Smaller than a slice of the first dimension.
+    internals.use_cpu_block(monkeypatch, 200)  # Smaller than a slice of the first dimension.
 
     def story(side):
         params = [nn.Parameter(LAYOUTS[param_layout](side.randn(*SHAPE))), side.param(5)]
@@ -41,7 +41,7 @@ def test_every_pairing_of_layouts(impl, param_layout, other_layout, other, monke
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("master_weights", [False, True])
 def test_16_bit_results_do_not_depend_on_layout(impl, layout, master_weights, monkeypatch):
-    monkeypatch.setattr(internals.scratch, "CPU_BLOCK", 1000)
+    internals.use_cpu_block(monkeypatch, 1000)
     for arrange in (LAYOUTS["contiguous"], LAYOUTS[layout]):
         shapes = [SHAPE, (2, 3, 2, 2), (3, 2, 2, 3)]
         values = [torch.arange(torch.Size(s).numel(), device=impl.device).view(s) % 61 for s in shapes]

@@ -23,7 +23,7 @@ print(param.tolist(), *files, sep="\\n")
 
 
 def test_the_public_surface():
-    assert torch_ext_optim.__all__ == ["SGD", "Adam", "AdamW", "functional"]
+    assert torch_ext_optim.__all__ == ["SGD", "Adam", "AdamW", "convert_state_dict", "functional", "patch"]
     optimizer = torch_ext_optim.AdamW
     added = {name for name in set(dir(optimizer)) - set(dir(optimizer.__bases__[-1])) if name[0] != "_"}
     assert added == {

@@ -8,6 +8,7 @@ from torch_ext_optim import _torch_private as torch_private
 from torch_ext_optim._backends import graph_capture
 from torch_ext_optim._backends.tensor_ops import aten, scratch
 from torch_ext_optim._backends.triton.settings import SETTINGS
+from torch_ext_optim._convert import foreign_library
 from torch_ext_optim._optimizer import in_backward
 from torch_ext_optim._optimizer.base import FusedOptimizer
 from torch_ext_optim._rules import base as rules
@@ -17,7 +18,7 @@ from torch_ext_optim._step import inspection, planner, routing
 from torch_ext_optim._tensors import dtypes, overlap, sharding
 
 __all__ = [
-    "PACKED_MOMENTS", "SETTINGS", "FusedOptimizer", "aten", "dtypes", "graph_capture", "in_backward",
+    "PACKED_MOMENTS", "SETTINGS", "FusedOptimizer", "aten", "dtypes", "foreign_library", "graph_capture", "in_backward",
     "inspection", "noise", "overlap", "planner", "routing", "rules", "scratch", "sharding", "torch_private",
 ]  # fmt: skip
 # For scripts that run in a process of their own.
@@ -44,6 +45,11 @@ def hyperparameters_as_on_a_gpu():
     stack.enter_context(mock.patch.object(rules, "may_read", lambda value: False))
     stack.enter_context(mock.patch.object(graph_capture, "refuse_host_tensors", lambda values: None))
     return stack
+
+
+def use_cpu_block(monkeypatch, size):
+    monkeypatch.setattr(scratch, "CPU_BLOCK", size)
+    monkeypatch.setattr(scratch, "_buffers", scratch._Buffers())
 
 
 def calls_of(owner, name):

@@ -11,15 +11,16 @@ from .base import Group, Reader, Unconvertible, split_groups
 __all__ = ["convert_state_dict", "foreign_library"]
 
 _FOREIGN = (bitsandbytes.READER, flashoptim.READER, optimi.READER, torchao.READER, apex.DEEPSPEED, apex.APEX)
-# The first reader that recognises any group reads them all. One for a layout of our own goes before torch's.
+# The first reader that recognises any group reads them all.
 _READERS = (*_FOREIGN, torch_optim.READER)
 
 
 def convert_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """An Adam, AdamW or SGD checkpoint in `torch.optim`'s layout, which loads here or into torch.
 
-    It reads those of bitsandbytes, torchao, optimi, FlashOptim, Apex and DeepSpeed. The result shares no
-    memory with `state_dict`, which is left as it is. A warning names what could not be carried over.
+    It reads those of bitsandbytes, torchao, optimi, FlashOptim, Apex and DeepSpeed, and unpacks our own
+    8-bit state. The result shares no memory with `state_dict`, which is left as it is. A warning names what
+    could not be carried over.
 
     Raises:
         ValueError: the layout is unknown, or is that of another algorithm.
@@ -44,13 +45,16 @@ def convert_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def foreign_library(state_dict: Any) -> str | None:
+def foreign_library(state_dict: Any, unless_it_loads: bool = False) -> str | None:
     """The other library whose layout this checkpoint has. None for torch's, ours and anything unknown."""
     try:
-        reader = _find(_FOREIGN, split_groups(state_dict))
+        groups = split_groups(state_dict)
     except (TypeError, ValueError):
         return None
-    return reader.library if reader else None
+    reader = _find(_FOREIGN, groups)
+    if reader is None or (unless_it_loads and all(map(reader.loads_as_it_is, groups))):
+        return None
+    return reader.library
 
 
 def _find(readers: tuple[Reader, ...], groups: list[Group]) -> Reader | None:

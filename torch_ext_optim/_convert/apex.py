@@ -56,5 +56,9 @@ def _steps(group: Group, notes: list[str]) -> dict[Any, int]:
     return dict.fromkeys(group.states, max({in_group, *counts}))
 
 
-DEEPSPEED = Reader("DeepSpeed", _recognises_deepspeed, _read)
+def _counts_as_torch(group: Group) -> bool:
+    return "step" not in group.options and bool(group.options.get("bias_correction"))
+
+
+DEEPSPEED = Reader("DeepSpeed", _recognises_deepspeed, _read, _counts_as_torch)
 APEX = Reader("Apex", _recognises, _read)

@@ -38,6 +38,8 @@ class Reader(NamedTuple):
     recognises: Callable[[Group], bool]  # Never raises, and reads no tensor's values.
     # Returns new tensors, and adds a sentence to the list for each thing that it cannot carry over.
     read: Callable[[Group, list[str]], Group]
+    # Whether a group of this library's means just what it would in torch's layout.
+    loads_as_it_is: Callable[[Group], bool] = lambda group: False
 
 
 def split_groups(state_dict: Any) -> list[Group]:

@@ -79,4 +79,4 @@ def _decode(state: State, number: int, notes: list[str]) -> Tensor:
     return scale_blocks(levels, state[f"absmax{number}"], _BLOCK_SIZES).view(stored.shape)
 
 
-READER = Reader("bitsandbytes", _recognises, _read)
+READER = Reader("bitsandbytes", _recognises, _read, lambda group: not group.states)

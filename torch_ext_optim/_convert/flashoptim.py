@@ -98,4 +98,4 @@ def _scaled(levels: Tensor, scales: Tensor) -> Tensor:
     return levels
 
 
-READER = Reader("FlashOptim", _recognises, _read)
+READER = Reader("FlashOptim", _recognises, _read, lambda group: group.state_keys.isdisjoint(_OWN_STATE))

@@ -13,8 +13,12 @@ def _is_quantised(value: Any) -> bool:
     return type(value).__module__.startswith("torchao.")
 
 
+def _is_unquantised(group: Group) -> bool:
+    return not any(_is_quantised(state.get("exp_avg")) for state in group.states.values())
+
+
 def _recognises(group: Group) -> bool:
-    if any(_is_quantised(state.get("exp_avg")) for state in group.states.values()):
+    if not _is_unquantised(group):
         return True
     # Its groups are those of an early torch.optim.Adam, which took no tensor lr.
     return (
@@ -41,4 +45,4 @@ def _moment(stored: Tensor) -> Tensor:
     return decode_locally(lambda shard: shard.dequantize() if _is_quantised(shard) else shard.clone(), stored)
 
 
-READER = Reader("torchao", _recognises, _read)
+READER = Reader("torchao", _recognises, _read, _is_unquantised)

@@ -33,6 +33,7 @@ class Phase:
     inside: str | None = None  # The `with` block that is open.
     stepped_in_backward: bool = False  # Since the last `step()`.
     groups: int = 0  # How many there are, unless a wrapper hides some.
+    groups_last_step: int = -1
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -198,8 +199,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         scaled = hasattr(self, "found_inf") or hasattr(self, "grad_scale")
         if phase.stepped_in_backward:
             in_backward.return_to_steps(self, scaled)
-        if len(self.param_groups) < phase.groups:
-            wrappers.notice_hidden_groups(self)
+        if len(self.param_groups) != phase.groups_last_step:
+            wrappers.check_norm_is_global(self)
         scaling = wrappers.read_scaling(self) if scaled else NO_SCALING
         with driver.lock:
             driver.step(requests.of_gradients(self, self._groups()), scaling)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._convert import foreign_library
 from .._options import Options
 from .._rules.base import Rule, TensorMismatch
 from .._state.completion import apply_changes, recoded_moments
@@ -50,6 +51,10 @@ def storage_at_rest(rule: Rule, param: Tensor, options: Options) -> Storage:
 
 def accept(optimizer: "FusedOptimizer", state_dict: Mapping[str, Any]) -> Accepted:
     """Raises ValueError if the checkpoint does not fit. Leaves `state_dict` as it is."""
+    if library := foreign_library(state_dict, unless_it_loads=True):
+        raise ValueError(
+            f"This checkpoint has {library}'s layout. Load torch_ext_optim.convert_state_dict(state_dict) instead."
+        )
     saved_groups, groups, options = (
         state_dict["param_groups"],
         optimizer.param_groups,
@@ -69,7 +74,8 @@ def accept(optimizer: "FusedOptimizer", state_dict: Mapping[str, Any]) -> Accept
             raise ValueError(f"Cannot load the state of {name}: {foreign} belong to another optimizer")
 
     rules = [_read_saved_group(optimizer, number, saved) for number, saved in enumerate(saved_groups)]
-    held_back, losses = [], {}
+    held_back = []
+    losses: dict[str, str] = {}
     for position, ((number, saved_id, param), state) in enumerate(zip(owners, saved_states)):
         if not state:
             continue

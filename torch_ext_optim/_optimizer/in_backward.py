@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from .._tensors.overlap import address_reader, overlapping_runs
 from .._tensors.unwrap import is_dtensor, local
 from .._torch_private import as_one_step, disable_dynamo
 from . import requests
-from .wrappers import in_process_group
+from .wrappers import NEED_ALL_GRADIENTS, in_process_group
 
 if TYPE_CHECKING:
     from .base import FusedOptimizer
@@ -29,7 +29,7 @@ BUCKET_BYTES = 16 << 20
 def stepping(optimizer: "FusedOptimizer") -> Iterator[None]:
     optimizer._refuse_inside(f"{BLOCK}()")
     for name in optimizer._driver.options.in_use():
-        if name in ("max_grad_norm", "skip_nonfinite"):
+        if name in NEED_ALL_GRADIENTS:
             raise RuntimeError(
                 f"{BLOCK}() cannot go with {name}, which needs all gradients before the first update. "
                 "Use max_grad_value, or an ordinary step()."
@@ -142,13 +142,8 @@ class Buckets:
             self.params[position].grad = None
 
 
-def _producing_stream(param: Tensor) -> torch.Stream | None:
-    device = (
-        torch.device(param.device_mesh.device_type) if is_dtensor(param) and param.is_cpu else param.device
-    )  # type: ignore[attr-defined]
-    accelerator = torch.accelerator.current_accelerator() if device.type != "cpu" else None
-    return (
-        torch.accelerator.current_stream(device.index)
-        if accelerator and accelerator.type == device.type
-        else None
-    )
+def _producing_stream(param: Any) -> torch.Stream | None:
+    device = param.device
+    if param.is_cpu and is_dtensor(param):  # If it is offloaded, its gradient comes from the mesh's device.
+        device = torch.device(param.device_mesh.device_type)
+    return None if device.type in ("cpu", "meta") else torch.accelerator.current_stream(device.index)

@@ -13,6 +13,8 @@ from .requests import all_params
 if TYPE_CHECKING:
     from .base import FusedOptimizer
 
+NEED_ALL_GRADIENTS = ("max_grad_norm", "skip_nonfinite")
+
 
 def in_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
@@ -39,17 +41,21 @@ def _holds_only_its_part(optimizer: "FusedOptimizer") -> bool:
     return any(map(is_sharded_by_fsdp1, all_params(optimizer)))
 
 
-def notice_hidden_groups(optimizer: "FusedOptimizer") -> None:
-    """It only warns, since groups may also have been removed for good."""
-    names = [name for name in optimizer._driver.options.in_use() if name in _NEED_ALL_GROUPS]
-    if names:
+def check_norm_is_global(optimizer: "FusedOptimizer") -> None:
+    """It only warns: groups may have been removed for good, and FSDP1 may be replicating."""
+    phase, groups = optimizer._phase, len(optimizer.param_groups)
+    phase.groups_last_step = groups
+    names = " and ".join(name for name in optimizer._driver.options.in_use() if name in NEED_ALL_GRADIENTS)
+    if names and groups < phase.groups:
         warnings.warn(
-            f"This step sees {len(optimizer.param_groups)} of the optimizer's {optimizer._phase.groups} "
-            f"param groups, and so do {' and '.join(names)}. If a wrapper steps the groups one at a time, "
-            "as DeepSpeed's ZeRO does, there is no global norm: use the wrapper's own clipping and skipping.",
+            f"{names} can see only {groups} of the optimizer's {phase.groups} param groups. If a wrapper steps "
+            "them one at a time, as DeepSpeed's ZeRO does, each is measured alone: use the wrapper's own "
+            "clipping and skipping.",
             stacklevel=2,
         )
-    optimizer._phase.groups = len(optimizer.param_groups)
-
-
-_NEED_ALL_GROUPS = ("max_grad_norm", "skip_nonfinite")
+    if names and optimizer.shard_group is None and _holds_only_its_part(optimizer):
+        warnings.warn(
+            f"Under FSDP1, {names} can see only this rank's shards, so each rank decides alone. Pass "
+            "shard_group, or use the model's own clip_grad_norm_.",
+            stacklevel=2,
+        )

@@ -16,7 +16,7 @@ from .slots import Storage
 # Dampened SGD treats a buffer's first gradient differently, and only the device knows whether that step
 # was skipped. torch's state has no key for it, so the count goes with the buffer's memory, by offset.
 # A weak reference to the buffer itself would block `swap_tensors`.
-_private_counts: weakref.WeakKeyDictionary[Any, dict[int, Tensor]] = weakref.WeakKeyDictionary()
+_private_counts: weakref.WeakKeyDictionary[Any, dict[Any, Tensor]] = weakref.WeakKeyDictionary()
 
 
 def is_shared(count: Any) -> bool:
@@ -60,7 +60,7 @@ def private_count(buffer: Tensor, device: torch.device, keep: bool) -> Tensor:
     return count
 
 
-def _cells(buffer: Tensor) -> dict[int, Tensor]:
+def _cells(buffer: Tensor) -> dict[Any, Tensor]:
     return _private_counts.setdefault(local(buffer).untyped_storage(), {})
 
 

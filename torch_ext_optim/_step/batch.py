@@ -1,6 +1,7 @@
 """Parameters that one runner updates together."""
 
 import operator
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -78,7 +79,8 @@ class Batch:
         self, name: str, tensors: list[Any], moved: list[bool] | None, request: Request
     ) -> None:
         """Storage cannot shrink and keep its address."""
-        rows, extents = self.rows, self.extents[name]
+        rows = self.rows
+        extents: Sequence[int] = self.extents[name]
         if moved and not all(moved):
             rows, tensors, extents = (list(compress(items, moved)) for items in (rows, tensors, extents))
         freed = first_freed(tensors, extents)

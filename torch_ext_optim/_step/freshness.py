@@ -38,7 +38,7 @@ def _signature(tensor: Any) -> Hashable:
     return kind, tensor.dtype, tensor.device, tensor.shape, strides
 
 
-def wrapping(tensor: Any) -> Hashable:
+def wrapping(tensor: Any) -> tuple[Any, ...]:
     """What `unwrap` hides of a tensor."""
     return (
         type(tensor),

@@ -18,7 +18,9 @@ def address_reader(device: torch.device) -> Callable[[Tensor], int]:
 
 def _handle_and_offset(tensor: Tensor) -> int:
     # Here `data_ptr()` is a buffer's handle plus an offset, and handles lie close together.
-    return (tensor.untyped_storage().data_ptr() << _OFFSET_BITS) + tensor.storage_offset() * tensor.itemsize
+    return (tensor.untyped_storage().data_ptr() << _OFFSET_BITS) + int(
+        tensor.storage_offset()
+    ) * tensor.itemsize
 
 
 def overlapping_runs(starts: Sequence[int], extents: Sequence[int]) -> list[list[int]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._torch_private import is_zero_tensor, local_shard
 
 
-def dtensor_class() -> type | None:
+def dtensor_class() -> Any:
     # The import is slow, and no DTensor can exist before it.
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 

@@ -39,8 +39,11 @@ def _divide_by_root(
     numerator: tl.tensor, square: tl.tensor, eps: tl.tensor, EXACT: tl.constexpr
 ) -> tl.tensor:
     # In fp32, `/` and `tl.sqrt` are approximate. The exact forms reject fp64.
-    if square.dtype.is_fp64() or not EXACT:
+    if square.dtype.is_fp64():
         quotient = numerator / (tl.sqrt(square) + eps)
-    else:
+    elif EXACT:
         quotient = tl.div_rn(numerator, tl.sqrt_rn(square) + eps)
+    else:
+        half_way = tl.rsqrt(tl.sqrt(square) + eps)  # Even the approximate `/` takes seven instructions.
+        quotient = numerator * half_way * half_way
     return quotient

@@ -128,7 +128,7 @@ class TensorOpsRunner(Runner):
             if context.conditioning is None and controls.clip is not None:  # The norm is within its limit.
                 controls = controls._replace(clip=None)
             if self._aten.needs_no_blocks(controls):
-                self._aten.update(operands, hyper, cohort.count, controls)
+                self._aten.update(operands, hyper, cohort.step, controls)
                 return
         self._update_blocks(operands, forms, cohort, hyper, context)
 
@@ -151,13 +151,13 @@ class TensorOpsRunner(Runner):
         elif context.conditioning:
             grads = context.conditioning.applied(grads)
         states = [operands[key] for key in self._storage.rule.states]
-        self._apply(ForeachOps(room), weights, grads, states, hyper, cohort.count)
+        self._apply(ForeachOps(room), weights, grads, states, hyper, cohort.step)
         if AVERAGE in operands:
             _NO_SCRATCH.lerp_(operands[AVERAGE], weights, 1 - context.controls.ema_decay)
 
     def _update_through_copies(self, block: Block, cohort: Cohort, hyper: Hyper, context: Context) -> None:
         """Widen, compute, and round once on the way back."""
-        storage, count = self._storage, cohort.count
+        storage, count = self._storage, cohort.step
         room = Scratch(block.operands[WEIGHT], block.forms, self._pool)
         copies = WorkingCopies(block.operands, storage, room, self._arithmetic, context.skip)
         ops = ForeachOps(room) if self._pool else _NO_SCRATCH

@@ -21,7 +21,7 @@ class Cohort(NamedTuple):
 
     group: int
     rows: Sequence[int]
-    count: Scalar
+    step: Scalar
     noise_step: Scalar
 
 
