@@ -1,8 +1,8 @@
 """Drop-in SGD, Adam and AdamW: fused Triton kernels on CUDA, foreach tensor ops elsewhere."""
 
 from . import functional
-from ._patch import patch
 from ._convert import convert_state_dict
+from ._patch import patch
 from .adam import Adam, AdamW
 from .sgd import SGD
 

@@ -87,7 +87,10 @@ def check_names(options: Mapping[str, Any]) -> None:
 
 def _options_of(ours: Any) -> dict[str, Any]:
     arguments = inspect.signature(ours).parameters.values()
-    return {each.name: each.default for each in arguments if each.default is not each.empty}
+    options = {each.name: each.default for each in arguments if each.default is not each.empty}
+    if ours is AdamW:  # It takes this argument, but has no choice in it.
+        del options["decoupled_weight_decay"]
+    return options
 
 
 def _options_in_force() -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Each private part of torch that we use, but for the `_foreach_*` and `_fused_*` ops, and why.
 
-`tests/project/test_torch_private.py` notices when a release of torch loses one.
+`tests/project/test_torch_private.py` notices when a release of torch loses one, and the distributed
+scenarios do so for DTensor's and FSDP1's.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -46,8 +47,8 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
 
 
 # Three kinds of tensor that look ordinary, but have no memory. Nothing public tells them apart.
-def is_functional(tensor: Tensor) -> bool:
-    return torch._is_functional_tensor(tensor)
+def is_transformed(tensor: Tensor) -> bool:
+    return torch._is_functional_tensor(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Which path parameters take, what that path launches, and what happens when Triton fails."""
 
+import cProfile
 import warnings
 
 import pytest
@@ -174,3 +175,38 @@ with pytest.raises(RuntimeError, match="needs a CUDA device, or TRITON_INTERPRET
 print(param.tolist())
 """
     assert run_python("-c", script, interpret=False).strip() == "[1.0, 1.0]"
+
+
+@needs_triton
+def test_clipping_and_skipping_take_four_launches_and_no_torch_op(kind):
+    from torch_ext_optim.bench.offline import recorded_launches
+
+    params = [nn.Parameter(torch.ones(size)) for size in (3, 50_000)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    with recorded_launches() as launches:
+        optimizer = TRITON.make(kind, params, max_grad_norm=1.0, skip_nonfinite=True, zero_grads=True)
+        optimizer.step()
+        launches.clear()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            optimizer.step()
+    names = [launch.kernel.__name__ for launch in launches]
+    assert names == ["norm_kernel", "decide_kernel", "prepare_kernel", "update_kernel"]
+    assert [event.name for event in profile.events() if event.name.startswith("aten::")] == []
+
+
+def test_a_step_costs_what_is_active(impl):
+    """Counted, not timed."""
+
+    def calls(idle):
+        params = [nn.Parameter(torch.ones(2, device=impl.device)) for _ in range(4 + idle)]
+        optimizer = impl.make("Adam", params)
+        impl.train(optimizer, params[:2], 2)
+        impl.give_grads(params[:4])
+        params[0].data = params[0].data.clone()
+        with cProfile.Profile() as profile:
+            optimizer.step()
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(0)
+    assert calls(2000) <= calls(1) + 100

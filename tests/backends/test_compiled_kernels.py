@@ -22,3 +22,8 @@ def test_other_gpus(target):
 
 def test_sizes_and_hyperparameters_cause_no_recompilation():
     assert kernels_checked("no_recompilation") == 5
+
+
+def test_the_arithmetic_is_exact():
+    """Correctly rounded division and roots, and no contraction, in one variant. The first test has all."""
+    assert kernels_checked("sm_90", "Adam", 1000) == 3

@@ -30,6 +30,7 @@ EVERY_OPTION = {
     "zero_grads": True,
     "master_weights": True,
 }
+LOW_MEMORY = {"stochastic_rounding": True, "state_bits": 16, "ema_decay": 0.9}
 
 
 def capturable(kind):
@@ -64,7 +65,9 @@ def test_auto_chooses(kind, flags, path):
 
 
 @on_gpu
-@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0}, EVERY_OPTION, {"fused": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"max_grad_norm": 1.0}, EVERY_OPTION, LOW_MEMORY, {"fused": True}], ids=str
+)
 @pytest.mark.parametrize("tensor_lr", [False, True])
 def test_no_step_waits_for_the_gpu(impl, kind, options, tensor_lr):
     params = mixed_params(impl)
@@ -80,6 +83,26 @@ def test_no_step_waits_for_the_gpu(impl, kind, options, tensor_lr):
     assert not any(torch.equal(param, old) for param, old in zip(params, before))
 
 
+@on_gpu
+def test_stepping_in_backward_on_a_side_stream_never_waits(impl):
+    results = []
+    for in_backward in (False, True):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(6))).to("cuda", torch.bfloat16)
+        optimizer = impl.make("AdamW", model.parameters(), lr=1e-3, stochastic_rounding=True, state_bits=8)
+        inputs, side = impl.randn(4, 2048, dtype=torch.bfloat16), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side), no_synchronising():
+            for _ in range(3):
+                with optimizer.step_in_backward() if in_backward else contextlib.nullcontext():
+                    model(inputs).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        torch.cuda.synchronize()
+        results.append(everything(optimizer))
+    assert_same_bits(*results)
+
+
 def test_the_triton_step_allocates_nothing(kind):
     params = [TRITON.param(1 << 20), TRITON.param(5, dtype=torch.bfloat16)]
     optimizer = TRITON.make(kind, params)
@@ -91,7 +114,9 @@ def test_the_triton_step_allocates_nothing(kind):
 
 
 @on_gpu
-@pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "every-option"])
+@pytest.mark.parametrize(
+    "options", [{}, EVERY_OPTION, LOW_MEMORY], ids=["plain", "every-option", "low-memory"]
+)
 @pytest.mark.parametrize("reload_first", [False, True])
 def test_replays_equal_eager_steps(impl, kind, options, reload_first):
     lr, beta1, beta2 = torch.tensor([0.1, 0.9, 0.99], device="cuda").unbind()

@@ -13,6 +13,9 @@ RECIPES = {
     "adam_amsgrad": ("Adam", torch.float32, {"amsgrad": True}),
     "adamw_bf16_master": ("AdamW", torch.bfloat16, {"master_weights": True}),
     "adamw_fp16_master": ("AdamW", torch.float16, {"master_weights": True}),
+    "adamw_8_bit_master": ("AdamW", torch.bfloat16, {"master_weights": True, "state_bits": 8}),
+    "adamw_16_bit_average": ("AdamW", torch.float32, {"state_bits": 16, "ema_decay": 0.9}),
+    "sgd_stochastic": ("SGD", torch.bfloat16, {"momentum": 0.9, "stochastic_rounding": True}),
 }
 _FIRST_OPTIONS = {
     "backend": "foreach",
@@ -25,6 +28,16 @@ _FIRST_OPTIONS = {
 PICKLES = {
     "pickled_sgd": ("SGD", {**_FIRST_OPTIONS, "momentum": 0.9, "nesterov": True, "lr_in_momentum": True}),
     "pickled_adamw": ("AdamW", {**_FIRST_OPTIONS, "amsgrad": True, "eps": 0.01, "eps_hat": True}),
+    "pickled_low_memory": (
+        "AdamW",
+        {
+            **_FIRST_OPTIONS,
+            "master_weights": False,
+            "stochastic_rounding": True,
+            "state_bits": 8,
+            "ema_decay": 0.9,
+        },
+    ),
 }
 
 

@@ -296,3 +296,34 @@ def test_a_wider_gradient_is_read_before_it_is_zeroed(impl):
     impl.make("SGD", [param], lr=0.5, zero_grads=True).step()
     assert (param == 0.5).all()
     assert not param.grad.any()
+
+
+@pytest.mark.parametrize("options", [{"max_grad_norm": 1e-3}, {"max_grad_value": 1e-4}], ids=str)
+def test_the_second_moment_is_of_the_clipped_gradient(impl, options):
+    """It is far below any absolute tolerance."""
+    squares = []
+    for side in (impl, impl.truth):
+        torch.manual_seed(1)
+        params = [side.param(50)]
+        optimizer = make(side, "Adam", params, **options)
+        side.train(optimizer, params, 2)
+        squares.append(optimizer.state[params[0]]["exp_avg_sq"])
+    torch.testing.assert_close(*squares, rtol=2e-6, atol=0)
+
+
+def test_a_cpu_norm_has_the_same_bits_at_any_alignment_on_any_number_of_threads():
+    values, norms, threads = torch.randn(700_001), set(), torch.get_num_threads()
+    try:
+        for offset, count in [(0, 1), (1, 1), (3, 2), (8, 5)]:
+            torch.set_num_threads(count)
+            for dtype in (torch.float32, torch.float64):
+                param = nn.Parameter(torch.zeros_like(values, dtype=dtype))
+                param.grad = torch.cat([values[:offset], values]).to(dtype)[offset:]
+                optimizer = torch_ext_optim.SGD(
+                    [nn.Parameter(torch.zeros(1).double()), param], max_grad_norm=1.0
+                )
+                optimizer.step()
+                norms.add((dtype, optimizer.grad_norm.item()))
+    finally:
+        torch.set_num_threads(threads)
+    assert len(norms) == 2

@@ -167,3 +167,52 @@ def test_bad_imports_change_nothing(impl):
         optimizer.set_master_weights([impl.randn(5)])
     with pytest.raises(RuntimeError, match="needs master_weights=True"):
         impl.make("Adam", params).set_master_weights(params)
+
+
+def trained_master(impl, dtype):
+    params = [impl.param(50, dtype=dtype)]
+    optimizer = impl.make("AdamW", params, lr=1e-3, master_weights=True)
+    impl.train(optimizer, params, 2)
+    optimizer.param_groups[0]["lr"] = 0.0
+    return params[0], optimizer
+
+
+@dtypes
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("way", ["model first", "optimizer first", "exported", "cast in mid-run"])
+def test_a_master_goes_into_a_parameter_that_comes_back_as_fp32(impl, dtype, way):
+    param, optimizer = trained_master(impl, dtype)
+    (exact,) = optimizer.get_master_weights()
+    saved, weight = (
+        through_file(optimizer.state_dict()),
+        exact if way == "exported" else param.detach().float(),
+    )
+    if way == "cast in mid-run":
+        param.data = weight
+    else:
+        param = nn.Parameter(torch.zeros_like(weight) if way == "optimizer first" else weight.clone())
+        optimizer = impl.make("AdamW", [param])
+        optimizer.load_state_dict(saved)
+        param.data.copy_(weight)
+    assert_same_bits(optimizer.get_master_weights(), [exact])
+    impl.train(optimizer, [param], 2)
+    assert_same_bits([param], [exact])
+    assert set(optimizer.state[param]) == {"step", "exp_avg", "exp_avg_sq"}
+
+
+@dtypes
+@pytest.mark.parametrize("way", ["other dtype", "no option", "cast in mid-run"])
+def test_a_master_that_cannot_be_kept_is_reported(impl, dtype, way):
+    param, optimizer = trained_master(impl, dtype)
+    saved = through_file(optimizer.state_dict())
+    (key,) = saved["state"][0].keys() - {"step", "exp_avg", "exp_avg_sq"}
+    if way != "no option":
+        param.data = param.data.to(torch.float16 if dtype is torch.bfloat16 else torch.bfloat16)
+        param.grad = None
+    with pytest.warns(UserWarning, match="master weights are dropped.*parameter 0"):
+        if way == "cast in mid-run":
+            impl.train(optimizer, [param], 1)
+        else:
+            optimizer = impl.make("AdamW", [param], master_weights=way != "no option")
+            optimizer.load_state_dict(saved)
+    assert key not in optimizer.state[param]

@@ -364,3 +364,16 @@ def test_a_step_on_fake_tensors_makes_fake_state():
         optimizer.step()
         optimizer.step()
     assert optimizer.state[param]["exp_avg"].shape == (3,)
+
+
+@pytest.mark.parametrize("count", [150, 3000, 1_000_000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_bias_correction_late_in_a_run(impl, count, dtype):
+    def story(side):
+        params = [side.full(9, 0.0, dtype)]
+        optimizer = side.make("Adam", params, betas=(0.99, 0.9999))
+        state = {"exp_avg": side.randn(9, dtype=dtype), "exp_avg_sq": side.randn(9, dtype=dtype).abs() + 1}
+        optimizer.state[params[0]] = {"step": torch.tensor(float(count)), **state}
+        return side.train(optimizer, params, 1)
+
+    assert_agrees(impl, story)

@@ -6,15 +6,19 @@ Each scenario compares with `torch.optim` in one process on the whole batch.
 import copy
 import datetime
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import KINDS, Impl, assert_close, assert_same_bits
+from support import KINDS, Impl, assert_close, assert_same_bits, internals
 from torch import nn
+from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 
@@ -171,11 +175,88 @@ def mixed_placements(impl, folder):
     assert optimizer.grad_norm == 2
 
 
+def in_backward(impl, folder):
+    """FSDP2's gradients are used early. DDP's wait until they have been reduced."""
+    internals.in_backward.BUCKET_BYTES = 16
+    mesh = init_device_mesh(impl.device, (dist.get_world_size(),))
+    options = {"stochastic_rounding": True, "state_bits": 8, "ema_decay": 0.5}
+
+    def sharded(model):
+        for module in (model[0], model[2], model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    for wrap in (sharded, nn.parallel.DistributedDataParallel):
+        models = [wrap(new_model(impl, torch.bfloat16)) for _ in range(2)]
+        early, ordinary = (impl.make("AdamW", model.parameters(), **options) for model in models)
+        for step in range(2):
+            warns = (
+                pytest.warns(UserWarning, match="yet to be reduced") if wrap is not sharded else nullcontext()
+            )
+            with warns, early.step_in_backward():
+                backward(impl, models[0], step)
+                assert {param.grad is None for param in models[0].parameters()} >= {wrap is sharded}
+            assert all(param.grad is None for param in models[0].parameters())
+            backward(impl, models[1], step)
+            ordinary.step()
+            ordinary.zero_grad()
+        assert_same_bits(outcome(early), outcome(ordinary))
+        assert_same_on_every_rank([tensor.tolist() for tensor in outcome(early)])
+        with early.averaged_weights():
+            averages = gathered(early.get_averaged_weights())
+            assert_same_bits(gathered(models[0].parameters()), [average.bfloat16() for average in averages])
+
+
+def sharded_scaler(impl, folder):
+    for options in ({"fused": True}, {"zero_grads": True}):
+        model = FullyShardedDataParallel(
+            new_model(impl), device_id=torch.device(impl.device), use_orig_params=True
+        )
+        optimizer = impl.make("SGD", model.parameters(), **options)
+        before = [param.detach().clone() for param in model.parameters()]
+        for unscale_first in (False, True):
+            scaler = ShardedGradScaler(impl.device, init_scale=4.0)
+            vars(optimizer).pop("grad_scale", None)  # An error leaves the last scaler's behind.
+            scaler.scale(model(torch.ones(3, device=impl.device)).sum()).backward()
+            if dist.get_rank() == 0:
+                next(model.parameters()).grad[0] = torch.inf
+            if unscale_first:
+                scaler.unscale_(optimizer)
+            with nullcontext() if unscale_first else pytest.raises(RuntimeError, match=r"scaler\.unscale_"):
+                scaler.step(optimizer)
+        scaler.update()
+        assert (scaler.get_scale(), optimizer.skipped_steps) == (2, 1)
+        assert_same_bits(list(model.parameters()), before)
+    with pytest.warns(UserWarning, match="Under FSDP1, max_grad_norm"):
+        impl.make("SGD", model.parameters(), max_grad_norm=1.0).step()
+
+
+def wrapped_rates(impl, folder):
+    """Such tensors have no memory of their own, and a kernel that took their address would read 0."""
+    mesh, ranks = init_device_mesh(impl.device, (dist.get_world_size(),)), dist.get_world_size()
+    share = torch.tensor(0.5 / ranks, device=impl.device)
+    rates = [
+        DTensor.from_local(share * ranks, mesh, [Replicate()]),
+        DTensor.from_local(share, mesh, [Partial()]),
+        all_reduce(share, "sum", mesh),
+    ]
+    for rate in rates:
+        param = impl.full(3, 1.0)
+        param.grad = torch.ones_like(param)
+        optimizer = impl.make("SGD", [param])
+        optimizer.param_groups[0]["lr"] = rate
+        with internals.hyperparameters_as_on_a_gpu():
+            optimizer.step()
+        assert param.tolist() == [0.5] * 3
+
+
 # The optimizer that saves, the dtype, and the options of ours.
 CHECKPOINTS = {
     "plain": ("ours", torch.float32, {"max_grad_norm": MAX_NORM}),
     "bf16_master": ("ours", torch.bfloat16, {"master_weights": True}),
     "fp16_master": ("ours", torch.float16, {"master_weights": True}),
+    "8_bit_master": ("ours", torch.bfloat16, {"master_weights": True, "state_bits": 8, "ema_decay": 0.9}),
+    "6_bytes": ("ours", torch.bfloat16, {"stochastic_rounding": True, "state_bits": 8, "ema_decay": 0.9}),
     "torch": ("torch", torch.float32, {}),
     "torch_into_master": ("torch", torch.bfloat16, {"master_weights": True}),
 }
@@ -201,6 +282,11 @@ def advance(model, optimizer, steps):
     optimizer.zero_grad()
 
 
+def outcome(optimizer):
+    averages = optimizer.get_averaged_weights() if optimizer.ema_decay else []
+    return gathered(optimizer.get_master_weights() + averages)
+
+
 def save_checkpoints(impl, folder):
     mesh = init_device_mesh(impl.device, (dist.get_world_size(),))
     for name, (saver, dtype, options) in CHECKPOINTS.items():
@@ -221,9 +307,9 @@ def save_checkpoints(impl, folder):
             saved, optimizer = optimizer.state_dict(), impl.make("AdamW", model.parameters(), **options)
             optimizer.load_state_dict(saved)
         advance(model, optimizer, range(2, 4))
-        weights = gathered(optimizer.get_master_weights())
+        weights, expected = gathered(optimizer.get_master_weights()), outcome(optimizer)
         if dist.get_rank() == 0:
-            torch.save(weights, folder / f"{name}.expected.pt")
+            torch.save(expected, folder / f"{name}.expected.pt")
         if "master_weights" in options:
             optimizer.set_master_weights([-weight for weight in optimizer.get_master_weights()])
             assert_same_bits(gathered(optimizer.get_master_weights()), [-weight for weight in weights])
@@ -251,7 +337,7 @@ def resume_checkpoints(impl, folder):
                 options=StateDictOptions(full_state_dict=full),
             )
             advance(model, optimizer, range(2, 4))
-            assert_close(gathered(optimizer.get_master_weights()), torch.load(folder / f"{name}.expected.pt"))
+            assert_close(outcome(optimizer), torch.load(folder / f"{name}.expected.pt"))
 
 
 def run_rank(rank, scenarios, world_size, backend, device, folder):

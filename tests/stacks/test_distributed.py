@@ -5,7 +5,7 @@ import sys
 import pytest
 from support import BACKENDS, ROOT, needs_cuda, run_python
 
-pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+pytestmark = [pytest.mark.parametrize("backend", BACKENDS), pytest.mark.slow]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -24,6 +24,10 @@ def test_ddp_zero_and_fsdp_on_two_ranks(backend, tmp_path):
     launch("ddp,zero,fsdp", 2, backend, tmp_path)
 
 
+def test_stepping_in_backward_sharded_scalers_and_wrapped_rates(backend, tmp_path):
+    launch("in_backward,sharded_scaler,wrapped_rates", 2, backend, tmp_path)
+
+
 def test_two_dimensional_meshes(backend, tmp_path):
     launch("fsdp,mixed_placements", 4, backend, tmp_path)
 
@@ -35,4 +39,10 @@ def test_save_on_two_ranks_and_resume_on_one(backend, tmp_path):
 
 @needs_cuda
 def test_one_rank_on_nccl(backend, tmp_path):
-    launch("ddp,zero,fsdp,save_checkpoints,resume_checkpoints", 1, backend, tmp_path, "cuda")
+    launch(
+        "ddp,zero,fsdp,in_backward,wrapped_rates,save_checkpoints,resume_checkpoints",
+        1,
+        backend,
+        tmp_path,
+        "cuda",
+    )

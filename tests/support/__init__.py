@@ -78,6 +78,8 @@ TRITON = Impl(
     "triton",
 )
 GPU_FOREACH = Impl("cuda-foreach" if CUDA else "cpu-gpu-style", TRITON.device, {"backend": "foreach"})
+# ATen's ops as a device without Triton runs them: `fused=True` with counts that the host never reads.
+GPU_ATEN = Impl("cpu-fused-gpu-style", "cpu", {"fused": True}, "aten")
 IMPLEMENTATIONS = [FOREACH, ATEN, GPU_FOREACH, *([TRITON] if HAS_TRITON else [])]
 BACKENDS = ["foreach", *(["triton"] if HAS_TRITON else [])]
 
@@ -87,7 +89,7 @@ def assert_close(got, want):
     assert len(got) == len(want)
     for ours, theirs in zip(got, want):
         tolerance = 1e-12 if ours.dtype in (torch.float64, torch.complex128) else 2e-6
-        sizes = theirs.detach().to_dense().abs().double().nan_to_num(0, 0)
+        sizes = (theirs.detach().to_dense() * 1.0).abs().nan_to_num(0, 0)
         scale = (
             min(1.0, sizes.max().item()) if sizes.numel() > 8 else 1.0
         )  # A few elements may all have cancelled.

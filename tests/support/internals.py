@@ -12,14 +12,13 @@ from torch_ext_optim._convert import foreign_library
 from torch_ext_optim._optimizer import in_backward
 from torch_ext_optim._optimizer.base import FusedOptimizer
 from torch_ext_optim._rules import base as rules
-from torch_ext_optim._state import noise
-from torch_ext_optim._state.packed_moments import PACKED_MOMENTS
 from torch_ext_optim._step import inspection, planner, routing
 from torch_ext_optim._tensors import dtypes, overlap, sharding
 
 __all__ = [
-    "PACKED_MOMENTS", "SETTINGS", "FusedOptimizer", "aten", "dtypes", "foreign_library", "graph_capture", "in_backward",
-    "inspection", "noise", "overlap", "planner", "routing", "rules", "scratch", "sharding", "torch_private",
+    "SETTINGS", "FusedOptimizer", "aten", "dtypes", "foreign_library", "graph_capture",
+    "in_backward", "inspection", "overlap", "planner", "routing", "rules", "scratch", "sharding",
+    "torch_private",
 ]  # fmt: skip
 # For scripts that run in a process of their own.
 ROUTING = routing.__name__
@@ -36,7 +35,7 @@ def kernel_module(name):
 
 def counts_as_on_a_gpu():
     """Tensor ops then run as they do on a GPU, where the host never reads a count or a decision."""
-    return mock.patch.object(routing, "counts_on_device", lambda path, device, setup: True)
+    return mock.patch.object(routing, "counts_on_device", lambda *args: True)
 
 
 def hyperparameters_as_on_a_gpu():

@@ -14,6 +14,8 @@ def capturing_device() -> torch.device | None:
     """The device whose current stream is being captured, if one is."""
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return torch.device("cuda", torch.cuda.current_device())
+    if torch.xpu.is_initialized() and torch.xpu.is_current_stream_capturing():
+        return torch.device("xpu", torch.xpu.current_device())
     return None
 
 

@@ -53,7 +53,8 @@ def accept(optimizer: "FusedOptimizer", state_dict: Mapping[str, Any]) -> Accept
     """Raises ValueError if the checkpoint does not fit. Leaves `state_dict` as it is."""
     if library := foreign_library(state_dict, unless_it_loads=True):
         raise ValueError(
-            f"This checkpoint has {library}'s layout. Load torch_ext_optim.convert_state_dict(state_dict) instead."
+            f"This checkpoint has {library}'s layout. "
+            "Load torch_ext_optim.convert_state_dict(state_dict) instead."
         )
     saved_groups, groups, options = (
         state_dict["param_groups"],

@@ -107,6 +107,9 @@ class Buckets:
         with self._lock:
             self._refuse_second_step(positions[0])
             stream = _producing_stream(param)
+            if stream is not None and is_dtensor(grad) and not grad.is_cpu:
+                # FSDP2 may have allocated it on another stream, and counts on `.grad` to keep it alive.
+                local(grad).record_stream(stream)
             bucket = self._buckets.setdefault((param.device, stream), _Bucket())
             bucket.positions.update(positions)
             # A DTensor's whole size, so that all ranks cut their buckets alike.

@@ -48,9 +48,9 @@ def check_norm_is_global(optimizer: "FusedOptimizer") -> None:
     names = " and ".join(name for name in optimizer._driver.options.in_use() if name in NEED_ALL_GRADIENTS)
     if names and groups < phase.groups:
         warnings.warn(
-            f"{names} can see only {groups} of the optimizer's {phase.groups} param groups. If a wrapper steps "
-            "them one at a time, as DeepSpeed's ZeRO does, each is measured alone: use the wrapper's own "
-            "clipping and skipping.",
+            f"{names} can see only {groups} of the optimizer's {phase.groups} param groups. If a wrapper "
+            "steps them one at a time, as DeepSpeed's ZeRO does, each is measured alone: use the wrapper's "
+            "own clipping and skipping.",
             stacklevel=2,
         )
     if names and optimizer.shard_group is None and _holds_only_its_part(optimizer):

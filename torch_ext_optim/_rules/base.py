@@ -105,4 +105,4 @@ def may_read(value: Tensor) -> bool:
 
 def is_zero(value: Scalar) -> bool:
     """Whether the value is known to be zero without asking a device."""
-    return value == 0 if isinstance(value, float) else False
+    return not isinstance(value, Tensor) and value == 0

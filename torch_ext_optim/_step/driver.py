@@ -100,6 +100,10 @@ class Driver:
     ) -> None:
         for other in plan.devices - {device}:
             raise RuntimeError(f"This CUDA graph would not replay the update of the parameters on {other}")
+        if any(batch.kind.reads_counts and batch.kind.storage.saves_count for batch in plan.batches):
+            raise RuntimeError(
+                "This CUDA graph would freeze a step count that is in the host's shared memory"
+            )
         for row in growing or ():
             name = request.describe(request.positions[row])
             raise graph_capture.refusal(f"every replay would reset the state of {name}")

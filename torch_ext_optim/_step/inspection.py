@@ -103,7 +103,9 @@ class Inspector:
         count = state.get(COUNT) if storage.saves_count else None
         path, reason = self._router.route(setup, tensors, storage, count, self._intercepted)
         device = tensors[WEIGHT].device
-        on_device = routing.counts_on_device(path, device, setup) and (device == _CPU or not is_shared(count))
+        on_device = routing.counts_on_device(path, device, setup, storage) and (
+            device == _CPU or not is_shared(count)
+        )
         count_device = device if on_device else _CPU
         is_tensor = isinstance(count, Tensor)
         if self._intercepted and is_tensor:  # Moving it would replace a real count with a traced one.

@@ -34,11 +34,13 @@ def check_backend_flags(backend: Backend, foreach: bool | None, fused: bool | No
         raise ValueError(f'{flag} asks for the foreach backend, so it cannot go with backend="triton"')
 
 
-def counts_on_device(path: Path, device: torch.device, setup: GroupSetup) -> bool:
+def counts_on_device(path: Path, device: torch.device, setup: GroupSetup, storage: Storage) -> bool:
     """Whether step counts stay on the parameter's device, never read by the host."""
     if device.type == "cpu":
         return path == "triton" or (setup.capturable and path != "aten")
-    return path in ("triton", "aten") or setup.capturable or setup.sync_free
+    # A rule that saves no count has no `capturable` flag, yet a graph must not freeze its noise.
+    only_for_noise = storage.stochastic and storage.rule.counting != "saved"
+    return path in ("triton", "aten") or setup.capturable or setup.sync_free or only_for_noise
 
 
 def runner_maker(kind: BatchKind, options: Options) -> MakeRunner:
@@ -126,7 +128,7 @@ def _among_tensor_ops(
         return "foreach", not_triton
     if oddity:
         return "foreach", oddity
-    if setup.writes_updates or not rule.has_single_pass(not counts_on_device("aten", device, setup)):
+    if setup.writes_updates or not rule.has_single_pass(not counts_on_device("aten", device, setup, storage)):
         return "foreach", f"{not_triton}, and ATen has no single-pass op for this rule"
     # With fused=True, the op is given widened copies of whatever it cannot take as it is.
     if not aten.is_right(rule, device, arithmetic_dtype(dtype) if setup.fused else dtype):

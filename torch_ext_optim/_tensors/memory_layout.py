@@ -9,7 +9,7 @@ from operator import add, ge, mul
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._torch_private import is_functional, is_zero_tensor
+from .._torch_private import is_transformed, is_zero_tensor
 
 _NO_DISPATCH = Tensor.__torch_dispatch__
 
@@ -25,7 +25,7 @@ def is_addressable(tensor: Tensor) -> bool:
         not is_wrapper(tensor)
         and tensor.layout is torch.strided
         and tensor.device.type not in ("meta", "xla", "lazy")
-        and not is_functional(tensor)
+        and not is_transformed(tensor)
         and not is_zero_tensor(tensor)
     )
 

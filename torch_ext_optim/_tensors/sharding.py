@@ -67,5 +67,7 @@ def sum_over_group(value: Tensor, group: Any) -> Tensor:
 
 def reducing_device(device: torch.device, group: Any) -> torch.device:
     """Offloaded gradients are on the CPU, which a GPU-only group cannot reduce."""
+    if device.type != "cpu":
+        return device
     carried = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
     return device if device.type in carried else torch.device(carried[0])

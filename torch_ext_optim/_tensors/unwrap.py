@@ -47,7 +47,9 @@ def unwrap_grad(grad: Tensor) -> Tensor:
         return grad.coalesce()
     if grad.layout is not torch.strided:
         grad = grad.to_dense()
-    return unwrap(torch.zeros_like(grad) if is_zero_tensor(grad) else grad.resolve_conj())
+    if is_zero_tensor(grad):
+        grad = torch.zeros_like(grad)
+    return unwrap(grad.resolve_conj() if grad.is_conj() else grad)
 
 
 def unwraps_to_view(grad: Tensor) -> bool:

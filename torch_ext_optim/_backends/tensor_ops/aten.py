@@ -10,8 +10,6 @@ from ..._state.slots import COUNT, GRAD, PRIVATE_COUNT, WEIGHT
 from ..interface import BatchKind, Controls, Operands
 from .list_ops import ForeachOps, apply_rule
 
-_SAMPLE_HYPER = Hyper(1.0, 0.0, 0.0, 0.0, (0.5, 0.5, 0.0, 0.0))
-
 
 @functools.cache
 def is_right(rule: Rule, device: torch.device, dtype: torch.dtype, unscaling: bool = False) -> bool:
@@ -27,17 +25,19 @@ def is_right(rule: Rule, device: torch.device, dtype: torch.dtype, unscaling: bo
         grad = (torch.arange(1001, device=device) % 7 + 1).to(dtype)
         return [8 * grad], [grad], [[4 * grad] for _ in rule.states]
 
+    decay = 0.5 if rule.states else 0.0
+    hyper = Hyper(1.0, 0.0, 0.0, 0.0, (decay, decay, 0.0, 0.0))
     try:
         weights, grads, states = operands(dtype)
         amp = {}
         if unscaling:
             grads[0] *= 2
             amp = {"grad_scale": _scalar(2, device), "found_inf": _scalar(0, device)}
-        rule.apply_single_pass(weights, grads, states, _SAMPLE_HYPER, 2.0, **amp)
+        rule.apply_single_pass(weights, grads, states, hyper, 2.0, **amp)
     except RuntimeError:  # Such as NotImplementedError.
         return False
     true_weights, true_grads, true_states = operands(torch.float32)
-    apply_rule(rule, ForeachOps(), true_weights, true_grads, true_states, _SAMPLE_HYPER, 2.0)
+    apply_rule(rule, ForeachOps(), true_weights, true_grads, true_states, hyper, 2.0)
     pairs = zip([weights, *states], [true_weights, *true_states])
     return all(torch.allclose(got.float(), want, rtol=2**-7) for (got,), (want,) in pairs)
 

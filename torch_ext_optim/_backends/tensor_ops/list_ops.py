@@ -15,12 +15,12 @@ FEW = 32  # With no more tensors in a CPU block, a pass over memory costs more t
 
 
 def _operand(coefficient: Scalar, tensors: Tensors) -> Any:
-    if isinstance(coefficient, float):
+    if not isinstance(coefficient, Tensor):
         if len(tensors) == 1 or not tensors[0].is_cpu:
             return coefficient
         # On a CPU, a float is made into a tensor anew for each op, which costs more than a small op.
         return torch.full((), coefficient, dtype=tensors[0].dtype, device="cpu")
-    coefficient = torch.as_tensor(coefficient, dtype=tensors[0].dtype)
+    coefficient = coefficient.to(tensors[0].dtype)
     return coefficient.unbind() if coefficient.dim() else coefficient
 
 
@@ -34,7 +34,7 @@ class ForeachOps:
         return list(torch._foreach_mul(tensors, _operand(factor, tensors)))
 
     def plus_scaled(self, tensors: Tensors, others: Tensors, factor: Scalar) -> Tensors:
-        if isinstance(factor, float):
+        if not isinstance(factor, Tensor):
             return list(torch._foreach_add(tensors, others, alpha=factor))
         return list(torch._foreach_add(tensors, self.scaled(others, factor)))
 
@@ -62,7 +62,7 @@ class ForeachOps:
         torch._foreach_mul_(tensors, _operand(factor, tensors))
 
     def add_scaled_(self, tensors: Tensors, others: Tensors, factor: Scalar) -> None:
-        if isinstance(factor, float):
+        if not isinstance(factor, Tensor):
             torch._foreach_add_(tensors, others, alpha=factor)
         else:
             torch._foreach_add_(tensors, self.scaled(others, factor))
@@ -77,19 +77,19 @@ class ForeachOps:
             self.add_scaled_(tensors, others, gain)
 
     def add_squares_(self, tensors: Tensors, others: Tensors, factor: Scalar) -> None:
-        if isinstance(factor, float):
+        if not isinstance(factor, Tensor):
             torch._foreach_addcmul_(tensors, others, others, factor)
         else:
             torch._foreach_addcmul_(tensors, self.scaled(others, factor), others)
 
     def add_ratios_(self, tensors: Tensors, above: Tensors, below: Tensors, factor: Scalar) -> None:
-        if isinstance(factor, float):
+        if not isinstance(factor, Tensor):
             torch._foreach_addcdiv_(tensors, above, below, factor)
         else:
             torch._foreach_addcdiv_(tensors, self.scaled(above, factor), below)
 
     def lerp_(self, tensors: Tensors, ends: Tensors, weight: Scalar) -> None:
-        if isinstance(weight, float):
+        if not isinstance(weight, Tensor):
             torch._foreach_lerp_(tensors, ends, weight)
         else:
             torch._foreach_lerp_(tensors, ends, [weight.to(tensors[0].dtype)] * len(tensors))

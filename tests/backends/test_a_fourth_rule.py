@@ -1,0 +1,79 @@
+"""Lion, added from outside the package as docs/design.md describes, with no edit to the core."""
+
+import pytest
+import torch
+from support import FOREACH, HAS_TRITON, assert_close, clones, through_file
+from support.internals import FusedOptimizer, rules
+
+if HAS_TRITON:
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def derive(lr, hypers, count, tiny):
+        return -lr, hypers[0], hypers[1]
+
+    @triton.jit
+    def apply(grad, states, coefficients, EXACT: tl.constexpr):
+        direction = coefficients[1] * states[0] + (1 - coefficients[1]) * grad
+        change = coefficients[0] * tl.where(direction > 0, 1.0, tl.where(direction < 0, -1.0, 0.0))
+        return change, (coefficients[2] * states[0] + (1 - coefficients[2]) * grad,)
+
+
+class LionRule(rules.Rule):
+    name, kernel, states = "lion", __name__, ("exp_avg",)
+
+    def apply(self, ops, targets, grads, states, hyper, count):
+        beta1, beta2 = hyper.own
+        directions = ops.plus_scaled(ops.scaled(states[0], beta1), grads, 1 - beta1)
+        ops.add_scaled_(targets, [direction.sign() for direction in directions], -hyper.lr)
+        ops.lerp_(states[0], grads, 1 - beta2)
+
+
+class Lion(FusedOptimizer):
+    _state_keys = LionRule.states
+    _rule = LionRule()
+
+    def __init__(self, params, fused=None, **options):
+        self._set_options(**options)
+        super().__init__(params, {"lr": 0.125, "betas": (0.5, 0.75), "weight_decay": 0.25, "fused": fused})
+
+    def _read_group(self, group):
+        return self._rule, rules.Hyper(group["lr"], group["weight_decay"], 1.0, 0.0, group["betas"])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {}),
+        (torch.bfloat16, {"master_weights": True, "max_grad_value": 1.0, "skip_nonfinite": True}),
+    ],
+    ids=str,
+)
+def test_it_steps_and_resumes_on_every_backend(impl, dtype, options):
+    params = [impl.param(1100, dtype=dtype), impl.param(3, 2, dtype=dtype)]
+    weights, means = [param.detach().double() for param in params], [0, 0]
+    optimizer = Lion(params, **impl.flags, **options)
+    assert optimizer.explain()[0].path == ("triton" if impl.path == "triton" else "foreach")
+    for _ in range(3):
+        saved, optimizer = through_file(optimizer.state_dict()), Lion(params, **impl.flags, **options)
+        optimizer.load_state_dict(saved)
+        impl.train(optimizer, params, 1)
+        for index, param in enumerate(params):
+            grad = param.grad.double().clamp(-1, 1) if options else param.grad.double()
+            weights[index] = weights[index] * (1 - 0.125 * 0.25) - 0.125 * (means[index] + grad).sign()
+            means[index] = 0.75 * means[index] + 0.25 * grad
+    assert_close(optimizer.get_master_weights(), [weight.float() for weight in weights])
+
+
+def test_it_gets_the_formats_for_nothing(impl):
+    params = [impl.param(300, dtype=torch.bfloat16)]
+    twins = clones([params[0].cpu()])
+    for param in (*params, *twins):
+        param.grad = torch.full_like(param, 0.3)
+    ours = Lion(params, stochastic_rounding=True, ema_decay=0.5, **impl.flags)
+    reference = Lion(twins, stochastic_rounding=True, ema_decay=0.5, **FOREACH.flags)
+    ours.step()
+    reference.step()
+    assert_close([*params, *ours.get_averaged_weights()], [*twins, *reference.get_averaged_weights()])
+    assert ours.state[params[0]]["exp_avg"].dtype == torch.bfloat16

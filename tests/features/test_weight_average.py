@@ -1,0 +1,174 @@
+"""`ema_decay`, against an fp64 average."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from support import (
+    FOREACH,
+    assert_close,
+    assert_same_bits,
+    clones,
+    everything,
+    params_of,
+    refused,
+    through_file,
+)
+from torch import nn
+
+BF16 = torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {}),
+        (torch.float64, {"max_grad_norm": 1.0, "zero_grads": True}),
+        (torch.complex64, {}),
+        (BF16, {"master_weights": True, "state_bits": 16}),
+        (torch.float16, {"master_weights": True}),
+    ],
+    ids=str,
+)
+def test_it_follows_the_full_precision_weights(impl, kind, dtype, options):
+    params = [
+        impl.param(1100, dtype=dtype),
+        nn.Parameter(impl.randn(4, 6, dtype=dtype)[:, :3]),
+        impl.param(2, dtype=dtype),
+    ]
+    optimizer = impl.make(kind, params, ema_decay=0.9, **options)
+    exact = [weight.to(torch.complex128) for weight in optimizer.get_master_weights()]
+    for decay, live in [(0.0, [0]), (0.9, [0, 1]), (0.3, [1]), (0.99, [0, 1])]:
+        optimizer.ema_decay = decay
+        optimizer.zero_grad()
+        impl.train(optimizer, [params[index] for index in live], 1)
+        weights = optimizer.get_master_weights()
+        for index in live:
+            exact[index] = decay * exact[index] + (1 - decay) * weights[index].to(torch.complex128)
+    averages = optimizer.get_averaged_weights()
+    assert_close(
+        averages, [(want if dtype.is_complex else want.real).to(like) for want, like in zip(exact, weights)]
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"stochastic_rounding": True}], ids=str)
+def test_it_sees_a_bf16_weight_before_it_is_rounded(impl, options):
+    param = impl.full(5, 1.0, BF16)
+    param.grad = torch.ones_like(param)
+    optimizer = impl.make("SGD", [param], lr=2.0**-12, ema_decay=0.5, **options)
+    optimizer.step()
+    assert optimizer.get_averaged_weights()[0].tolist() == [1 - 2.0**-13] * 5
+
+
+def test_it_changes_nothing_else(impl, kind):
+    params, results = [impl.param(50), impl.param(50, dtype=BF16)], []
+    for options in ({}, {"ema_decay": 0.9}):
+        torch.manual_seed(1)
+        optimizer = impl.make(kind, clones(params), master_weights=True, **options)
+        impl.train(optimizer, params_of(optimizer), 2)
+        results.append(optimizer.get_master_weights())
+    assert_same_bits(*results)
+
+
+@pytest.mark.slow
+def test_a_slow_decay_stays_close_to_fp64():
+    params = [FOREACH.param(256, dtype=BF16)]
+    optimizer = FOREACH.make("AdamW", params, lr=1e-3, master_weights=True, ema_decay=0.9999)
+    start = exact = params[0].detach().double()
+    for _ in range(5000):
+        FOREACH.train(optimizer, params, 1)
+        exact = exact.lerp(optimizer.get_master_weights()[0].double(), 1e-4)
+    assert (optimizer.get_averaged_weights()[0] - exact).norm() < 1e-3 * (exact - start).norm()
+
+
+def test_sparse_gradients_advance_every_row(impl):
+    param = impl.full(4, 0.0)
+    optimizer = impl.make("SGD", [param], lr=1.0, momentum=0, ema_decay=0.5)
+    for row in (0, 1):
+        param.grad = torch.eye(4, device=impl.device)[row].to_sparse()
+        optimizer.step()
+    assert optimizer.get_averaged_weights()[0].tolist() == [-0.75, -0.5, 0, 0]
+
+
+def test_it_starts_from_a_master_that_was_set(impl):
+    param, weight = impl.param(5, dtype=BF16), impl.randn(5)
+    optimizer = impl.make("Adam", [param], master_weights=True, ema_decay=1.0)
+    for value in (-weight, weight):
+        optimizer.set_master_weights([value])
+    impl.train(optimizer, [param], 1)
+    assert_same_bits(optimizer.get_averaged_weights(), [weight])
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_model_borrows_the_average_and_is_restored_exactly(impl, fails):
+    params = [impl.param(50, dtype=dtype) for dtype in (torch.float32, BF16, torch.float16, BF16)]
+    optimizer = impl.make("AdamW", params, master_weights=True, ema_decay=0.5)
+    impl.train(optimizer, params[:3], 2)
+    before, averages = everything(optimizer), optimizer.get_averaged_weights()
+    try:
+        with optimizer.averaged_weights():
+            assert_same_bits(params, [average.to(param.dtype) for average, param in zip(averages, params)])
+            assert_same_bits(optimizer.get_master_weights(), averages)
+            assert not fails, "evaluation failed"
+    except AssertionError as error:
+        assert "evaluation failed" in str(error)
+    assert_same_bits(everything(optimizer), before)
+    optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda optimizer: optimizer.step(),
+        lambda optimizer: optimizer.state_dict(),
+        lambda optimizer: optimizer.load_state_dict({}),
+        lambda optimizer: optimizer.set_master_weights([]),
+        lambda optimizer: optimizer.averaged_weights().__enter__(),
+        lambda optimizer: optimizer.step_in_backward().__enter__(),
+        pickle.dumps,
+    ],
+)
+def test_what_would_take_the_average_for_the_weights_is_refused(action):
+    params = [FOREACH.param(3)]
+    optimizer = FOREACH.make("Adam", params, ema_decay=0.5)
+    FOREACH.train(optimizer, params, 1)
+    with optimizer.averaged_weights(), refused(optimizer, RuntimeError, r"inside .*averaged_weights"):
+        action(optimizer)
+
+
+def test_it_is_saved_whole(impl, kind):
+    params = [impl.param(50, dtype=BF16)]
+    original = impl.make(kind, params, ema_decay=0.5)
+    impl.train(original, params, 2)
+    original.ema_decay = 0.75
+    loaded = impl.make(kind, clones(params), ema_decay=0.75)
+    loaded.load_state_dict(through_file(original.state_dict(), map_location="cpu"))
+    resumed = [loaded, copy.deepcopy(original)]
+    for optimizer in (original, *resumed):
+        torch.manual_seed(2)
+        impl.train(optimizer, params_of(optimizer), 1)
+    for optimizer in resumed:
+        assert_same_bits(everything(optimizer), everything(original))
+    with pytest.warns(UserWarning, match="average is dropped"):
+        impl.make(kind, params).load_state_dict(original.state_dict())
+
+
+@pytest.mark.parametrize("decay", [-0.1, 1.5, torch.nan, True, "0.9"])
+def test_a_bad_decay_is_refused(decay):
+    with pytest.raises(ValueError, match="ema_decay must be"):
+        FOREACH.make("SGD", [FOREACH.param(1)], ema_decay=decay)
+    with pytest.raises(ValueError, match="ema_decay must be"):
+        FOREACH.make("SGD", [FOREACH.param(1)], ema_decay=0.5).ema_decay = decay
+
+
+def test_without_the_option_there_is_no_average():
+    optimizer = FOREACH.make("SGD", [FOREACH.param(1)])
+    assert optimizer.ema_decay is None
+    for action in (
+        optimizer.get_averaged_weights,
+        optimizer.averaged_weights,
+        lambda: setattr(optimizer, "ema_decay", 0.5),
+    ):
+        with pytest.raises(RuntimeError, match="constructed with ema_decay"):
+            action()

@@ -1,0 +1,222 @@
+"""`with optimizer.step_in_backward()` is `backward(); step(); zero_grad()`, with few gradients alive."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from support import FOREACH, assert_same_bits, everything, internals, refused, through_file
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch, request):
+    if "real_buckets" not in request.node.name:
+        monkeypatch.setattr(internals.in_backward, "BUCKET_BYTES", 600)
+
+
+class Model(nn.Module):
+    def __init__(self, reentrant=None):
+        super().__init__()
+        self.reentrant = reentrant
+        self.table, self.unused, self.head = nn.Embedding(23, 13), nn.Linear(2, 2), nn.Linear(13, 23)
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(13, 13), nn.LayerNorm(13)) for _ in range(2))
+        self.head.weight = self.table.weight
+
+    def forward(self, tokens):
+        hidden = self.table(tokens)
+        for layer in self.layers:
+            hidden = (
+                layer(hidden)
+                if self.reentrant is None
+                else checkpoint(layer, hidden, use_reentrant=self.reentrant)
+            )
+        return self.head(hidden).float().square().mean()
+
+
+def run(impl, name, model, in_backward, **options):
+    torch.manual_seed(1)
+    model = copy.deepcopy(model)
+    params = list(model.parameters())
+    optimizer = impl.make(name, [{"params": params[:4]}, {"params": params[4:], "maximize": True}], **options)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for step in range(2):
+        first, last = torch.randint(23, (2, 5), device="cpu").to(impl.device)
+        if step:  # An earlier micro-batch, which alone reaches one layer.
+            (model(first) + model.unused.bias.sum()).backward()
+        if in_backward:
+            with optimizer.step_in_backward():
+                model(last).backward()
+        else:
+            model(last).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert all(param.grad is None for param in params)
+        scheduler.step()
+    return everything(optimizer)
+
+
+@pytest.mark.filterwarnings("error:Detected call of")
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("SGD", torch.float32, {"dampening": 0.5, "weight_decay": 0.1}),
+        ("SGD", torch.bfloat16, {"nesterov": True, "stochastic_rounding": True}),
+        ("Adam", torch.bfloat16, {"amsgrad": True, "weight_decay": 0.1}),
+        ("AdamW", torch.float32, {"max_grad_value": 0.01, "ema_decay": 0.9, "zero_grads": True}),
+        ("AdamW", torch.bfloat16, {"master_weights": True, "ema_decay": 0.3}),
+        ("AdamW", torch.bfloat16, {"stochastic_rounding": True, "state_bits": 8}),
+    ],
+    ids=str,
+)
+def test_it_equals_an_ordinary_step_bit_for_bit(impl, name, dtype, options):
+    model = Model().to(impl.device, dtype)
+    assert_same_bits(run(impl, name, model, True, **options), run(impl, name, model, False, **options))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(impl, reentrant):
+    model = Model(reentrant).to(impl.device)
+    assert_same_bits(run(impl, "AdamW", model, True), run(impl, "AdamW", model, False))
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_many_small_tensors_give_the_same_bits_in_any_company(impl, name, dtype):
+    """On a CPU they share ops, and an op may treat its last few elements differently."""
+    if impl.path == "triton":
+        pytest.skip("the kernel has one formula for every element")
+    results = []
+    for in_backward in (False, True):
+        torch.manual_seed(1)
+        params = [impl.param(size, dtype=dtype) for size in range(1, 90)]
+        optimizer = impl.make(
+            name, params, weight_decay=0.1, master_weights=True, ema_decay=0.9, max_grad_value=1.0
+        )
+        for _ in range(3):
+            loss = sum((param * impl.randn(len(param))).sum() for param in params)
+            if in_backward:
+                with optimizer.step_in_backward():
+                    loss.backward()
+            else:
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        results.append(everything(optimizer))
+    assert_same_bits(*results)
+
+
+def test_real_buckets_are_few_and_keep_little_alive():
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(20)))
+    params, alive = list(model.parameters()), []
+    for param in params:
+        param.register_post_accumulate_grad_hook(
+            lambda _: alive.append(sum(each.grad.nbytes for each in params if each.grad is not None))
+        )
+    optimizer = FOREACH.make("SGD", params, momentum=0)
+    with internals.calls_of(internals.planner.Planner, "build") as plans:
+        for _ in range(2):
+            with optimizer.step_in_backward():
+                model(torch.ones(1024)).sum().backward()
+    assert max(alive) < 32 << 20
+    assert plans.call_count <= 6  # The second round finds the first one's.
+
+
+def test_hooks_fire_once_around_the_updates(impl):
+    params, seen = [impl.full(200, 1.0), impl.full(200, 1.0)], []
+    optimizer = impl.make("SGD", params, lr=9.0)
+    optimizer.register_step_pre_hook(lambda optimizer, *_: optimizer.param_groups[0].update(lr=0.5))
+    optimizer.register_step_post_hook(lambda *_: seen.append([param[0].item() for param in params]))
+    with optimizer.step_in_backward():
+        sum(param.sum() for param in params).backward()
+    assert seen == [[0.5, 0.5]]
+    assert len(through_file(optimizer.state_dict())["state"]) == 2
+    params[0].sum().backward()  # Outside the block, backward is as ever.
+    assert params[0].grad is not None
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_parameters_that_share_memory_wait_for_the_end(impl):
+    results = []
+    for in_backward in (False, True):
+        torch.manual_seed(1)
+        flat, twice = impl.randn(300), impl.param(200)
+        first, second = nn.Parameter(flat[:200]), nn.Parameter(flat[100:])
+        optimizer = impl.make("SGD", [first, second, twice, twice], weight_decay=0.5)
+        loss = (first.square().sin() * second * twice).sum()
+        if in_backward:
+            with optimizer.step_in_backward():
+                loss.backward()
+        else:
+            loss.backward()
+            optimizer.step()
+        results.append(everything(optimizer))
+    assert_same_bits(*results)
+
+
+def test_a_parameter_is_never_stepped_twice(impl):
+    layer = nn.Linear(20, 20, bias=False).to(impl.device)
+    optimizer, hidden = impl.make("Adam", layer.named_parameters()), impl.param(20)
+    for _ in range(2):
+        hidden = checkpoint(layer, hidden, use_reentrant=True)
+    with (
+        pytest.raises(RuntimeError, match=r"weight got another gradient.*use_reentrant=False"),
+        optimizer.step_in_backward(),
+    ):
+        hidden.sum().backward()
+    assert optimizer.state[layer.weight]["step"] == 1
+
+
+def test_what_an_exception_leaves_behind(impl):
+    early, small, late = impl.full(200, 1.0), impl.full(2, 1.0), impl.full(200, 1.0)
+    optimizer = impl.make("SGD", [early, small, late], lr=0.5, momentum=0)
+    optimizer.register_step_post_hook(lambda *_: pytest.fail("the step did not finish"))
+    hidden = early * 1
+    hidden.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError), optimizer.step_in_backward():
+        ((hidden.sum() + small.sum()) + late.sum()).backward()
+    assert [(param[0].item(), param.grad is None) for param in (early, small, late)] == [
+        (1, True),
+        (1, False),
+        (0.5, True),
+    ]
+    late.sum().backward()
+    assert late[0] == 0.5
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_grad_norm": 1.0}, {"skip_nonfinite": True}, {"differentiable": True}], ids=str
+)
+def test_options_that_need_every_gradient_are_refused(options):
+    optimizer = FOREACH.make("Adam", [FOREACH.param(2)], **options)
+    with refused(optimizer, RuntimeError, next(iter(options))), optimizer.step_in_backward():
+        pytest.fail("the block was entered")
+
+
+@pytest.mark.parametrize("unscale_first", [False, True])
+def test_a_grad_scaler_is_refused(impl, unscale_first):
+    param, scaler = impl.param(3), torch.amp.GradScaler(impl.device)
+    optimizer = impl.make("Adam", [param])
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        with optimizer.step_in_backward():
+            scaler.scale(param.sum()).backward()
+        if unscale_first:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+
+
+def test_steps_and_blocks_can_alternate_but_not_nest():
+    param = FOREACH.param(3)
+    optimizer = FOREACH.make("Adam", [param])
+    with optimizer.step_in_backward():
+        param.sum().backward()
+        with refused(optimizer, RuntimeError, r"step\(\) cannot be used inside"):
+            optimizer.step()
+        with pytest.raises(RuntimeError, match="cannot be used inside"), optimizer.step_in_backward():
+            pass
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        FOREACH.train(optimizer, [param], 1)
+    assert optimizer.state[param]["step"] == 2
+    assert not hasattr(optimizer, "_step_supports_amp_scaling")

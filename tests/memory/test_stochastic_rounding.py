@@ -1,0 +1,195 @@
+"""bf16 is rounded without bias, by noise that depends only on the step, the position and the element."""
+
+import copy
+
+import pytest
+import torch
+from support import (
+    FOREACH,
+    TRITON,
+    assert_same_bits,
+    clones,
+    everything,
+    internals,
+    needs_triton,
+    params_of,
+    refused,
+    through_file,
+)
+from torch import nn
+
+import torch_ext_optim
+
+BF16 = torch.bfloat16
+SIZE = 8192
+GAP = 2.0**-8  # Between the bf16 values just under 1.
+
+
+def plain_sgd(impl, params, **options):
+    for param in params:
+        param.grad = torch.ones_like(param)
+    return impl.make("SGD", params, **{"lr": GAP / 4, "momentum": 0, "stochastic_rounding": True, **options})
+
+
+def rounded_down(optimizer):
+    """Step from weights of 1. A quarter of them should fall by one gap."""
+    for param in params_of(optimizer):
+        param.data.fill_(1)
+    optimizer.step()
+    return torch.stack([param != 1 for param in params_of(optimizer)]).double()
+
+
+def test_small_updates_add_up(impl, kind):
+    param = impl.full(2048, 1.0, BF16)
+    own = {"momentum": 0} if kind == "SGD" else {}
+    optimizer = impl.make(kind, [param], lr=1e-3, weight_decay=0, stochastic_rounding=True, **own)
+    param.grad = torch.ones_like(param)
+    for _ in range(10):
+        optimizer.step()
+    assert param.double().mean().item() == pytest.approx(0.99, abs=4e-4)
+
+
+def test_each_value_goes_to_a_neighbour_and_is_right_on_average(impl, kind):
+    params = [impl.param(SIZE, dtype=BF16)]
+    wide = clones(params, torch.float32)
+    ours, truth = impl.make(kind, params, stochastic_rounding=True), impl.truth.make(kind, wide)
+    for _ in range(2):
+        impl.give_grads(params)
+        wide[0].grad = params[0].grad.float()
+        ours.step()
+        truth.step()
+        states = [(ours.state[params[0]][k], v) for k, v in truth.state[wide[0]].items() if k != "step"]
+        for narrow, exact in [(params[0], wide[0]), *states]:
+            assert narrow.dtype == BF16
+            gaps = (narrow.float() - exact) / 2 ** (exact.abs().clamp(min=1e-3).log2().floor() - 7)
+            assert gaps.abs().max() < 1.01
+            assert (gaps * exact.sign()).mean().abs() < 0.02
+            exact.data.copy_(narrow)
+
+
+def test_elements_and_equal_tensors_round_independently(impl):
+    down = rounded_down(plain_sgd(impl, [impl.full(SIZE, 1.0, BF16) for _ in range(6)]))
+    assert (down.mean(1) - 0.25).abs().max() < 0.02
+    shifted = [down[0].roll(lag) for lag in (1, 2, 1024)]
+    correlations = torch.stack([*down, *shifted]).corrcoef().fill_diagonal_(0)
+    assert correlations.abs().max() < 0.05
+
+
+def test_every_element_is_unbiased_over_time():
+    optimizer = plain_sgd(FOREACH, [FOREACH.full(500, 1.0, BF16)])
+    assert (sum(rounded_down(optimizer) for _ in range(200)) - 50).abs().max() <= 3
+
+
+@pytest.mark.parametrize("start", [2**24, 2**31 - 2, 2**40])
+def test_the_noise_keeps_changing(impl, start):
+    params = [impl.full(500, 1.0, BF16)]
+    optimizer = plain_sgd(impl, params)
+    optimizer.state[params[0]]["step"] = start
+    seen = {tuple(rounded_down(optimizer)[0].tolist()) for _ in range(3)}
+    assert len(seen) == 3
+    assert optimizer.state[params[0]]["step"].item() == start + 3
+
+
+@needs_triton
+def test_both_backends_draw_the_same_noise(monkeypatch):
+    internals.use_cpu_block(monkeypatch, 4000)
+    results = []
+    for side in (FOREACH, TRITON):
+        shapes = [(5,), (70, 41), (4, 3, 9, 11)]
+        params = [nn.Parameter(torch.ones(shape, dtype=BF16, device=side.device)) for shape in shapes]
+        params[2].data = params[2].data.to(memory_format=torch.channels_last)
+        optimizer = plain_sgd(side, params, lr=GAP / 2, momentum=1 / 1024)
+        optimizer.step()
+        optimizer.step()
+        results.append(everything(optimizer))
+    assert_same_bits(*results)
+
+
+def test_a_parameter_rounds_alike_whatever_else_is_stepped(impl):
+    results = []
+    for others_have_grads in (False, True):
+        params = [impl.full(size, 1.0, BF16) for size in (7, 300, 9)]
+        optimizer = plain_sgd(impl, params)
+        if not others_have_grads:
+            params[0].grad = params[2].grad = None
+        optimizer.step()
+        results.append([params[1]])
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+def test_resuming_is_bit_exact_and_no_generator_is_touched(impl, name):
+    params = [impl.param(300, dtype=BF16), impl.param(5)]
+    options = {"stochastic_rounding": True, **({"dampening": 0.5} if name == "SGD" else {})}
+    original = impl.make(name, params, **options)
+    impl.train(original, params, 2)
+    loaded = impl.make(name, clones(params), **options)
+    loaded.load_state_dict(through_file(original.state_dict(), map_location="cpu"))
+    resumed = [loaded, copy.deepcopy(original)]
+    for optimizer in (original, *resumed):
+        torch.manual_seed(2)
+        impl.give_grads(params_of(optimizer))
+        generator = torch.get_rng_state()
+        optimizer.step()
+        assert torch.equal(torch.get_rng_state(), generator)
+    for optimizer in resumed:
+        assert_same_bits(everything(optimizer), everything(original))
+
+
+def test_a_count_for_the_noise_does_not_dampen_a_first_gradient(impl):
+    param = impl.full(3, 1.0, BF16)
+    optimizer = plain_sgd(impl, [param], dampening=0.5)
+    optimizer.step()
+    optimizer.param_groups[0]["momentum"] = 0.5
+    for _ in range(3):
+        optimizer.step()
+        assert optimizer.state[param]["momentum_buffer"].tolist() == [1] * 3
+
+
+def test_fp32_parameters_are_not_affected(impl, kind):
+    params = [impl.param(50)]
+    results = []
+    for stochastic in (False, True):
+        torch.manual_seed(1)
+        optimizer = impl.make(kind, clones(params), stochastic_rounding=stochastic)
+        impl.train(optimizer, params_of(optimizer), 2)
+        results.append(everything(optimizer))
+    assert_same_bits(*results)
+
+
+def test_values_that_need_no_rounding_survive(impl):
+    values = torch.tensor([0.0, 1.0, -3.0, 2.0**-133, torch.inf, -torch.inf, torch.nan], device=impl.device)
+    param = nn.Parameter(values.repeat(50).to(BF16))
+    plain_sgd(impl, [param], lr=0.0).step()
+    torch.testing.assert_close(param.float(), values.repeat(50), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_sparse_gradient_rounds_as_the_dense_one(impl):
+    results = []
+    for sparse in (False, True):
+        param = nn.Parameter(torch.ones(9, 40, dtype=BF16, device=impl.device))
+        optimizer = plain_sgd(impl, [param])
+        param.grad[:4] = 0
+        param.grad = param.grad.to_sparse(1) if sparse else param.grad
+        optimizer.step()
+        results.append([param])
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "message"),
+    [(torch.float16, {}, "use master_weights=True"), (BF16, {"master_weights": True}, "and state_bits")],
+)
+def test_meaningless_combinations_are_refused(kind, dtype, options, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(torch_ext_optim, kind)([FOREACH.param(2, dtype=dtype)], stochastic_rounding=True, **options)
+
+
+def test_fp16_that_comes_later_is_refused(impl):
+    params = [impl.param(2, dtype=BF16), impl.param(2, dtype=BF16)]
+    optimizer = impl.make("Adam", params, stochastic_rounding=True)
+    with refused(optimizer, ValueError, "master_weights"):
+        optimizer.add_param_group({"params": [impl.param(2, dtype=torch.float16)]})
+    params[1].data = params[1].data.half()
+    with refused(optimizer, RuntimeError, "parameter 1 of group 0: .*master_weights"):
+        impl.train(optimizer, params)
