@@ -2,22 +2,32 @@
 
 import json
 import math
+import platform
 
 import pytest
 import torch
-from support import CUDA, TRITON, assert_same_bits, clones
+from support import CUDA, assert_same_bits, clones, needs_triton
 
 from torch_ext_optim import bench
 from torch_ext_optim.bench import __main__ as command_line
-from torch_ext_optim.bench import contenders, measure, report, workloads
-from torch_ext_optim.bench.case import MODES, Case, run_case
+from torch_ext_optim.bench.output import compare, text
+from torch_ext_optim.bench.timing import contenders, counters, machine, steps, turns, unsteady, workloads
+from torch_ext_optim.bench.timing.contenders import Built, Contender
+from torch_ext_optim.bench.timing.steps import MODES, Case, run_case
 
 CPU = torch.device("cpu")
+MACHINE = {"device_type": "cpu", "copy_gb_per_s": 10}
+PLAIN = contenders.core_contenders(CPU)
 
 
 @pytest.fixture(autouse=True)
-def no_gigabyte_copy(monkeypatch):
-    monkeypatch.setattr(measure, "copy_bandwidth", lambda device: 1e10)
+def short_runs(monkeypatch):
+    monkeypatch.setattr(steps, "_BURST_SECONDS", 0)
+    monkeypatch.setattr(turns.gc, "collect", lambda: 0)  # A tenth of a second each time.
+
+
+def small_case(entered, kind="SGD", mode="fp32"):
+    return run_case(Case("small", kind, mode), [(4096,), (3, 5)], entered, CPU, 2)
 
 
 @pytest.mark.parametrize(
@@ -35,10 +45,11 @@ def test_workloads_have_the_published_sizes(name, tensors, elements):
 
 
 def test_least_traffic():
-    assert [Case("", "AdamW", mode).bytes_per_element for mode in MODES] == [28, 14, 32, 26, 28]
-    assert [Case("", "SGD", mode).bytes_per_element for mode in MODES] == [20, 10, 24, 18, 20]
+    assert [Case("", "AdamW", mode).bytes_per_element for mode in MODES] == [28, 14, 32, 26, 28, 36, 32, 14]
+    assert [Case("", "SGD", mode).bytes_per_element for mode in MODES] == [20, 10, 24, 18, 20, 28, 24, 10]
 
 
+@pytest.mark.slow
 def test_the_command_line_writes_json_and_a_chart(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     (tmp_path / "mine.py").write_text("import torch\ndef make(): return torch.nn.Linear(64, 64)")
@@ -47,16 +58,19 @@ def test_the_command_line_writes_json_and_a_chart(tmp_path, capsys):
     command_line.main([*arguments, "--json", str(results_file), "--chart", str(chart)])
     results = json.loads(results_file.read_text())
     assert results["machine"]["versions"]["torch"] == torch.__version__
+    assert results["command"].split()[3:] == arguments
     cases = {case["mode"]: case["results"] for case in results["cases"]}
-    assert tuple(cases) == MODES
+    assert list(cases) == ["fp32", "bf16", "clip", "master", "changing", "ema", *(["graph"] if CUDA else [])]
     assert all(result["right"] for case in cases.values() for result in case.values())
-    assert [cases["master"][name]["state_bytes_per_element"] for name in ("ours", "torch fused")] == [10, 12]
-    if TRITON.device == "cuda":
-        assert (cases["fp32"]["ours"]["launches"], cases["fp32"]["ours"]["extra_bytes"]) in [
-            (2, 0),
-            (None, 0),
-        ]
-    assert "torch foreach" in capsys.readouterr().out
+    for mode in ("master", "ema"):
+        sizes = [cases[mode][name]["state_bytes_per_element"] for name in ("ours", "torch fused")]
+        assert sizes == [10 if mode == "master" else 12, 12]
+    if CUDA:
+        assert cases["fp32"]["ours"]["launches"] in (2, None)
+        assert cases["fp32"]["ours"]["extra_bytes"] == 0
+    printed = capsys.readouterr().out
+    assert printed.count("\nVerdict: against torch") == len(cases)
+    assert ("device ms" in printed) == CUDA
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
@@ -69,33 +83,195 @@ def test_a_users_model_is_left_alone():
 
 
 def idle(task):
-    return contenders.Built(torch.optim.SGD(task.params), lambda: None)
+    return Built(torch.optim.SGD(task.params), lambda: None)
 
 
 def test_wrong_and_missing_contenders_are_named():
-    missing = contenders.Contender("missing", contenders._other("no_such_library", {"SGD": ("SGD", {})}))
-    entered = [*contenders.core_contenders(CPU), contenders.Contender("idle", idle), missing]
-    entered.append(contenders.Contender("kernel", idle, needs_cuda=True))
-    case = run_case(Case("small", "SGD", "fp32"), [(64,)], entered, CPU, 2)
-    assert report.speed_up(case, "ours", "idle") is None
-    text = report.as_text({"machine": {"copy_gb_per_s": 10}, "cases": [case]})
-    assert [line.split()[0] for line in text.splitlines() if line.endswith("WRONG RESULT")] == ["idle"]
-    assert "Left out: missing, because no_such_library is not installed" in text
-    assert "Left out: kernel, because it runs only on cuda" in text
+    missing = Contender("missing", contenders.other("no_such_library", {"SGD": ("SGD", {})}))
+    case = small_case([*PLAIN, Contender("idle", idle), missing, Contender("kernel", idle, needs_cuda=True)])
+    assert compare.speed_up(case, "ours", "idle") is None
+    lines = text.case_text(case, MACHINE).splitlines()
+    assert [line.split()[0] for line in lines if line.endswith("WRONG RESULT")] == ["idle"]
+    assert lines[-1].startswith("Verdict: against torch")
+    assert text.left_out_lines({"cases": [case]}) == [
+        "Left out: missing, because no_such_library is not installed",
+        "Left out: kernel, because it runs only on cuda",
+    ]
 
 
-def test_a_wrong_result_of_ours_stops_the_run():
+def test_only_filled_columns_are_shown_and_each_is_explained():
+    case = small_case(PLAIN)
+    headings = text.case_cells(case, MACHINE)[0][1:-1]
+    assert not {"host ms", "device ms", "launches", "peak MB"} & set(headings)
+    legend = text.legend({"machine": MACHINE, "cases": [case]}).strip().splitlines()
+    assert [line.split(":")[0].strip() for line in legend] == headings
+
+
+def test_the_verdict_is_against_the_best_rival_that_computes_the_same():
+    def result(time, right=True, differs=None):
+        return {"wall_ms": time, "spread_ms": 0.1, "right": right, "differs": differs}
+
+    results = {
+        "ours": result(4),
+        "ours fused": result(1.95),
+        "torch default": result(6),
+        "torch fused": result(2),
+        "wrong": result(1, right=False),
+        "smaller": result(1, differs="8-bit state"),
+    }
+    assert compare.verdict({"results": results}) == (
+        "Verdict: against torch fused, the best rival, ours takes 2.00x as long, "
+        "and ours fused is 1.03x as fast (within the spread)."
+    )
+    assert "no rival" in compare.verdict({"results": {name: results[name] for name in ("ours", "smaller")}})
+
+
+def test_a_wrong_result_of_ours_stops_the_case():
     with pytest.raises(AssertionError, match="ours gave a wrong result"):
-        run_case(Case("small", "SGD", "fp32"), [(64,)], [contenders.Contender("ours", idle)], CPU, 2)
+        small_case([Contender("ours", idle)])
+
+
+def test_a_failed_case_leaves_the_others_results(tmp_path, monkeypatch):
+    def fail_once(case, *args):
+        return run_case(case, *args) if case.mode == "clip" else 1 / 0
+
+    monkeypatch.setattr(steps, "run_case", fail_once)
+    arguments = "--workloads 1x8 --optimizers SGD --modes fp32 clip --rounds 2 --device cpu --json"
+    with pytest.raises(ZeroDivisionError):
+        command_line.main([*arguments.split(), str(tmp_path / "results.json")])
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert ([case["mode"] for case in results["cases"]], list(results["failed"])) == (
+        ["clip"],
+        ["1x8 SGD fp32"],
+    )
+
+
+def spy(name, watch):
+    """torch's fused step, calling `watch` first."""
+
+    def build(task):
+        built = contenders.TORCH_FUSED.build(task)
+        return built._replace(step=lambda: (watch(task), built.step()))
+
+    return Contender(name, build)
+
+
+@pytest.mark.parametrize("good_steps", [0, 3, 5], ids=["checking", "timing", "counting"])
+def test_a_rival_that_fails_costs_only_its_row(good_steps):
+    budget = iter(range(good_steps))
+    case = small_case([spy("brittle", lambda task: next(budget)), *PLAIN])
+    assert list(case["results"]) == [contender.name for contender in PLAIN]
+    assert case["left_out"]["brittle"].startswith("StopIteration")
+
+
+def test_a_contender_that_overwrites_its_gradients_harms_no_other():
+    vandal = spy("vandal", lambda task: task.params[0].grad.fill_(1))
+    seen = []
+    results = small_case([vandal, spy("next", lambda task: seen.append(task.params[0].grad.std())), *PLAIN])
+    assert [name for name, result in results["results"].items() if not result["right"]] == ["vandal"]
+    assert min(seen[:5]) > 0.9
+
+
+def test_turns_rotate():
+    field, order = turns.Field(), []
+    field.entrants.update(zip("abc", "abc"))
+    assert field.take_turns(lambda name: order.append(name) or len(order), 2)["a"] == [6, 8]
+    assert "".join(order) == "abcbcacab"
+
+
+@pytest.mark.parametrize(("mode", "addresses"), [("fp32", 1), ("changing", 2)])
+def test_timed_steps_get_new_gradient_objects(mode, addresses):
+    grads = []
+    small_case([spy("watcher", lambda task: grads.append(task.params[0].grad))], mode=mode)
+    timed = grads[2:5]
+    assert (len(set(map(id, timed))), len({grad.data_ptr() for grad in timed})) == (3, addresses)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="warms glibc's heap")
+def test_a_warm_allocator_spares_large_temporaries_their_page_faults():
+    import resource
+
+    size = 64 << 20
+    with turns.warm_allocator(2 * size, CPU):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        bytearray(b"\1") * size
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 20
+
+
+def test_the_bandwidth_probe_is_small():
+    peak = counters.peak_extra_bytes(lambda: machine.copy_bandwidth(CPU), CPU)
+    assert 2 * machine.probe_bytes(CPU) <= peak < 2.01 * machine.probe_bytes(CPU) < 540e6
+
+
+def test_peak_memory_counts_what_is_kept_and_not_what_making_it_took():
+    def make():
+        torch.ones(1_000_000)
+        return torch.ones(1000)
+
+    assert counters.peak_bytes(make, lambda kept: torch.empty(500), CPU)[1] == 6000
+
+
+def test_an_average_that_is_not_kept_is_a_wrong_result():
+    def frozen(task):
+        start = clones(task.params)
+        return contenders.TORCH_FUSED.build(task)._replace(get_averages=lambda: start)
+
+    results = small_case([contenders.TORCH_FUSED, Contender("frozen", frozen)], "AdamW", "ema")["results"]
+    assert [result["right"] for result in results.values()] == [True, False]
+
+
+@pytest.mark.parametrize("kind", ["SGD", "AdamW"])
+def test_graph_mode_checks_and_times_the_replay(kind, monkeypatch):
+    """On static gradients and a tensor lr. A GPU's real capture is in the command line's test."""
+    replays, grads = [], []
+    monkeypatch.setattr(steps, "capture", lambda step: lambda: replays.append(step()))
+    watcher = spy("watcher", lambda task: grads.append(task.params[0].grad))
+    results = small_case([contenders.OURS, watcher], kind, "graph")["results"]
+    assert all(result["right"] for result in results.values())
+    assert (len(replays), len(set(map(id, grads)))) == (2 * 5, 1)
+
+
+def test_the_low_memory_modes():
+    case = small_case(contenders.low_memory_contenders(peers=False), "AdamW", "low-memory")
+    assert {name: round(result["state_bytes_per_element"]) for name, result in case["results"].items()} == {
+        "ours stochastic 8-bit": 2,
+        "ours master 8-bit": 4,
+        "ours stochastic": 4,
+        "ours master 16-bit": 6,
+        "ours master": 10,
+        "torch fused master": 12,
+    }
+    assert round(case["results"]["ours stochastic 8-bit"]["bytes"] / case["elements"]) == 10
+    assert "of copy" in text.case_cells(case, MACHINE)[0]
+    case = small_case(contenders.low_memory_contenders(peers=False), "SGD", "low-memory")
+    assert set(case["left_out"].values()) == {"it has no 8-bit SGD"}
+
+
+@pytest.mark.parametrize("host", [False, pytest.param(True, marks=needs_triton)], ids=["real", "host"])
+@pytest.mark.parametrize("kind", ["SGD", "AdamW"])
+@pytest.mark.parametrize("name", unsteady.SCENARIOS)
+def test_unsteady_cases(name, kind, host, monkeypatch):
+    scenario = unsteady.SCENARIOS[name]
+    shrunk = scenario._replace(tensors=100 if name == "few-are-active" else 6, turns_per_round=1)
+    monkeypatch.setitem(unsteady.SCENARIOS, name, shrunk)
+    case = unsteady.run_case(name, kind, unsteady.contender_flags(CPU, host), CPU, 2, host)
+    assert {result["right"] for result in case["results"].values()} == {None if host else True}
+    assert compare.speed_up(case, "ours") > 0
 
 
 @pytest.mark.parametrize(
     "arguments",
     [
         ["--workloads", "gpt5"],
+        ["--workloads", "gpt2", "--suite", "training"],
+        ["--workloads", "gpt2", "--suite", "unsteady"],
         ["--model", "torch"],
         ["--without", "nobody"],
+        ["--only", "nobody"],
         ["--rounds", "1"],
+        ["--batch", "0", "--suite", "training"],
+        ["--suite", "training", "--modes", "clip"],
+        ["--suite", "sweep", "--loss", "torch:sum"],
         ["--device", "gpu"],
         *([] if CUDA else [["--device", "cuda"]]),
     ],
@@ -105,12 +281,3 @@ def test_bad_arguments_are_named(arguments, capsys):
     with pytest.raises(SystemExit):
         command_line.main(arguments)
     assert arguments[1] in capsys.readouterr().err.splitlines()[-1]
-
-
-def test_a_contender_that_overwrites_its_gradients_harms_no_other():
-    def vandal(task):
-        return contenders.Built(torch.optim.SGD(task.params), lambda: task.params[0].grad.fill_(1))
-
-    entered = [contenders.Contender("vandal", vandal), *contenders.core_contenders(CPU)]
-    results = run_case(Case("small", "SGD", "fp32"), [(64,)], entered, CPU, 2)["results"]
-    assert [name for name, result in results.items() if not result["right"]] == ["vandal"]

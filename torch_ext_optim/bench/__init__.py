@@ -1,5 +1,5 @@
 """Time this package beside `torch.optim` and its peers. From a shell: `python -m torch_ext_optim.bench`."""
 
-from .suites import benchmark
+from .api import benchmark, benchmark_training
 
-__all__ = ["benchmark"]
+__all__ = ["benchmark", "benchmark_training"]

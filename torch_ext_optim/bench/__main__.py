@@ -1,92 +1,159 @@
-"""Time an optimizer step: this package beside torch.optim and its peers, interleaved in one run."""
+"""Time this package beside torch.optim and its peers, in turns within one run."""
 
 import argparse
+import functools
 import importlib
 import importlib.util
 import runpy
+import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
-from . import suites
-from .case import MODES
-from .workloads import WORKLOADS
+import torch
+
+from .suites import SUITES, Run
+from .timing.contenders import OPTIMIZERS
+from .timing.machine import choose_device
+from .timing.models import CONTEXT, MODELS, shipped_model
+from .timing.steps import MODES
+from .timing.training import check_loss, model_device
+from .timing.workloads import WORKLOADS, model_shapes, shapes_of
+
+_PROGRAM = "python -m torch_ext_optim.bench"
+_SUITE_HELP = (
+    "core (default): the step beside torch's; training: whole training steps and their peak memory; "
+    "peers: beside other libraries; memory: the low-memory steps; sweep: by tensor count and size; "
+    "unsteady: when tensors move or come and go; host: the Triton path's Python time in those cases"
+)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m torch_ext_optim.bench", description=__doc__)
+    parser = argparse.ArgumentParser(prog=_PROGRAM, description=__doc__)
     add = parser.add_argument
-    add("--suite", choices=suites.SUITES, default="core", help="peers adds torch.compile and other libraries")
-    add("--workloads", nargs="+", metavar="NAME", help=f"{', '.join(WORKLOADS)}, or COUNTxSIZE")
+    add("--suite", choices=SUITES, help=_SUITE_HELP)
+    add(
+        "--workloads",
+        nargs="+",
+        metavar="NAME",
+        help=f"{', '.join(WORKLOADS)}, or COUNTxSIZE; for training: {', '.join(MODELS)}; or unsteady cases",
+    )
     add(
         "--model",
         metavar="MODULE:NAME",
         help="your own model, or a function that makes it; MODULE may be a .py file",
     )
-    add("--optimizers", nargs="+", choices=suites.OPTIMIZERS)
+    add("--loss", metavar="MODULE:NAME", help="a function from that model to its loss: times whole training")
+    add("--batch", type=int, help=f"sequences of {CONTEXT} tokens, for the models that ship")
+    add("--optimizers", nargs="+", choices=OPTIMIZERS)
     add("--modes", nargs="+", choices=MODES)
-    add(
-        "--without",
-        nargs="+",
-        default=[],
-        metavar="CONTENDER",
-        help="such as torch.compile, which is slow to start",
-    )
-    add("--device", help="default: cuda if there is one, otherwise cpu")
+    add("--peers", action="store_true", help="add other libraries to any suite that has them")
+    names: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "CONTENDER"}
+    add("--without", **names, help="such as torch.compile, which is slow to start")
+    add("--only", **names, help="leave out all others")
+    add("--device", help="default: cuda if there is one, otherwise cpu; with --loss, the model's own")
     add("--rounds", type=int, default=7, help="turns that each contender gets (default: 7)")
     add("--json", type=Path, metavar="FILE", help="write the results, with hardware and versions")
     add("--chart", type=Path, metavar="FILE", help="draw the results (needs matplotlib)")
     return parser
 
 
-def _load_model(reference: str) -> Any:
-    source, _, name = reference.rpartition(":")
-    if not source:
-        raise ValueError(f"--model takes MODULE:NAME, not {reference!r}")
-    members = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
-    if name not in members:
-        raise ValueError(f"{source} defines no {name}")
-    model = members[name]
-    return (
-        model()
-        if isinstance(model, type) or (callable(model) and not hasattr(model, "parameters"))
-        else model
-    )
+class _UserCode:
+    """Finds MODULE:NAME, and runs each file once."""
+
+    def __init__(self) -> None:
+        self._run_file = functools.cache(runpy.run_path)
+
+    def find(self, reference: str) -> Any:
+        source, _, name = reference.rpartition(":")
+        if not source:
+            raise ValueError(f"Expected MODULE:NAME, not {reference!r}")
+        members = self._run_file(source) if source.endswith(".py") else vars(importlib.import_module(source))
+        if name not in members:
+            raise ValueError(f"{source} defines no {name}")
+        return members[name]
+
+    def model(self, reference: str) -> Any:
+        model = self.find(reference)
+        is_factory = isinstance(model, type) or (callable(model) and not hasattr(model, "parameters"))
+        return model() if is_factory else model
+
+
+def _check_combination(args: argparse.Namespace, suite: str) -> None:
+    training, unsteady = suite == "training", suite in ("unsteady", "host")
+    for flag, is_unused in {
+        "modes": training or unsteady,
+        "model": unsteady,
+        "peers": unsteady,
+        "loss": not training,
+        "batch": not training,
+    }.items():
+        if is_unused and getattr(args, flag):
+            raise ValueError(f"--{flag} does not go with --suite {suite}")
+    if training and bool(args.model) != bool(args.loss):
+        raise ValueError("To train your own model, give both --model and --loss")
+    if args.batch is not None and args.batch < 1:
+        raise ValueError(f"--batch must be at least 1, not {args.batch}")
+    if suite == "host" and (args.device or "cpu") != "cpu":
+        raise ValueError(f"--suite host runs on the CPU, not on {args.device}")
+
+
+def _plan(args: argparse.Namespace) -> Run:
+    name = args.suite or ("training" if args.loss else "core")
+    _check_combination(args, name)
+    suite, user_code = SUITES[name], _UserCode()
+    device = choose_device("cpu" if name == "host" else args.device)
+    model = user_code.model(args.model) if args.model else None
+    if args.loss:
+        if not isinstance(model, torch.nn.Module):
+            raise ValueError(f"{args.model} must be a torch.nn.Module, or make one")
+        model_shapes(model)
+        device = model_device(model.to(device) if args.device else model)
+    run = Run(device, args.rounds, args.peers or suite.peers, args.without, args.only)
+    workloads = args.workloads or (() if args.model else suite.workloads)
+    kinds = args.optimizers or suite.optimizers
+    if name == "training":
+        for workload in workloads:
+            run.add_training(workload, *shipped_model(workload, device, args.batch), kinds)
+        if model is not None:
+            loss = user_code.find(args.loss)
+            check_loss(model, loss)
+            run.add_training(args.model, model, loss, kinds)
+    elif name in ("unsteady", "host"):
+        run.add_unsteady(workloads, kinds, host=name == "host")
+    else:
+        shapes = {workload: shapes_of(workload) for workload in workloads}
+        if model is not None:
+            shapes[args.model] = model_shapes(model)
+        run.add_steps(shapes, kinds, args.modes or suite.modes, brief=not (args.optimizers or args.modes))
+    return run
+
+
+def _command(argv: list[str]) -> str:
+    """The command that measures the same again, wherever it then writes."""
+    outputs = argparse.ArgumentParser()
+    outputs.add_argument("--json")
+    outputs.add_argument("--chart")
+    return f"{_PROGRAM} {shlex.join(outputs.parse_known_args(argv)[1])}".strip()
 
 
 def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
     parser = _parser()
     args = parser.parse_args(argv)
     if args.chart and importlib.util.find_spec("matplotlib") is None:
         parser.error("--chart needs matplotlib")
-    workloads, optimizers, modes = suites.SUITES[args.suite]
+    if args.suite == "host" and importlib.util.find_spec("triton") is None:
+        parser.error("--suite host needs Triton")
     try:
-        suites.check_rounds(args.rounds)
-        device = suites.choose_device(args.device)
-        shapes = suites.named_shapes(args.workloads or (() if args.model else workloads))
-        if args.model:
-            shapes[args.model] = suites.model_shapes(_load_model(args.model))
-        contenders = suites.choose_contenders(device, args.suite == "peers", args.without)
+        run = _plan(args)
     except (ValueError, RuntimeError, ImportError, OSError) as error:
         parser.error(str(error))
-    results = suites.run(
-        shapes,
-        args.optimizers or optimizers,
-        args.modes or modes,
-        contenders,
-        device,
-        args.rounds,
-        args.json,
-        brief=not (args.optimizers or args.modes),
-    )
-    if args.chart and results["cases"]:
-        from . import charts
+    results = run.execute(args.json, _command(argv))
+    if args.chart and (cases := [case for case in results["cases"] if case["results"]]):
+        from .output import charts
 
-        draw = (
-            charts.draw_sweeps
-            if args.suite == "sweep" and not (args.workloads or args.model)
-            else charts.draw_bars
-        )
-        draw(results["cases"], results["machine"]["device"], args.chart)
+        charts.draw(cases, results["machine"]["device"], args.chart)
 
 
 if __name__ == "__main__":

@@ -1,205 +1,176 @@
-"""Choose cases, run them, and record the machine."""
+"""Choose cases and their contenders, run them, and report as they finish."""
 
 import contextlib
-import importlib.metadata
-import json
-import math
-import os
-import platform
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-import torch_ext_optim
+from .output import text
+from .output.files import write_json
+from .timing import clocks, contenders, machine, steps, training, unsteady
+from .timing.contenders import OPTIMIZERS, Contender
+from .timing.models import Loss
+from .timing.turns import first_line
+from .timing.workloads import COUNT_SWEEP, SIZE_SWEEP, Shapes, count_elements
 
-from . import measure, report
-from .case import MODES, Case, add_launch_counts, run_case
-from .contenders import HYPERPARAMETERS, Contender, core_contenders, peer_contenders
-from .workloads import Shapes, shapes_of
 
-OPTIMIZERS = tuple(HYPERPARAMETERS)
+class Suite(NamedTuple):
+    workloads: Sequence[str]
+    optimizers: Sequence[str] = ("AdamW",)
+    modes: Sequence[str] = ()
+    peers: bool = False
+
+
 _MODELS = ("gpt2", "resnet50", "lora", "tiny")
-COUNT_SWEEP = tuple(f"{count}x256" for count in (10, 100, 1000, 10_000))
-SIZE_SWEEP = tuple(f"100x{size}" for size in (256, 4096, 65_536, 1_048_576))
-
-# Each suite's workloads, optimizers and modes.
-SUITES: dict[str, tuple[Sequence[str], Sequence[str], Sequence[str]]] = {
-    "core": ((*_MODELS, "llama"), OPTIMIZERS, MODES),
-    "peers": (_MODELS, ("AdamW",), ("fp32",)),
-    "sweep": (tuple(dict.fromkeys(COUNT_SWEEP + SIZE_SWEEP)), ("AdamW",), ("fp32",)),
+SUITES = {
+    "core": Suite((*_MODELS, "llama"), OPTIMIZERS, [mode for mode in steps.MODES if mode != "low-memory"]),
+    "peers": Suite(_MODELS, modes=("fp32",), peers=True),
+    "sweep": Suite(tuple(dict.fromkeys(COUNT_SWEEP + SIZE_SWEEP)), modes=("fp32",)),
+    "memory": Suite(("gpt2", "lora"), modes=("low-memory",), peers=True),
+    "training": Suite(("transformer", "lora")),
+    "unsteady": Suite(tuple(unsteady.SCENARIOS), ("AdamW", "SGD")),
+    "host": Suite(tuple(unsteady.SCENARIOS), ("AdamW", "SGD")),
 }
-_PACKAGES = ("triton", "torch-optimi", "torchao", "bitsandbytes", "flashoptim", "apex", "deepspeed")
 
 
-def benchmark(
-    model: torch.nn.Module | Iterable[Tensor],
-    *,
-    optimizers: Sequence[str] = ("AdamW",),
-    modes: Sequence[str] = ("fp32",),
-    peers: bool = False,
-    device: str | torch.device | None = None,
-    rounds: int = 7,
-) -> dict[str, Any]:
-    """Time steps on random tensors shaped like a model's trainable parameters. The model is not touched.
-
-    Prints a table, and returns what the command line's `--json` writes.
-    """
-    device = choose_device(device)
-    return run(
-        {"model": model_shapes(model)}, optimizers, modes, choose_contenders(device, peers), device, rounds
-    )
+def _check_names(given: Iterable[str], known: Collection[str], what: str) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise ValueError(f"Unknown {what} {unknown}: the names are {list(known)}")
 
 
-def model_shapes(model: torch.nn.Module | Iterable[Tensor]) -> Shapes:
-    params = (
-        [p for p in model.parameters() if p.requires_grad] if isinstance(model, torch.nn.Module) else model
-    )
-    shapes = [tuple(param.shape) for param in params]
-    if not sum(map(math.prod, shapes)):
-        raise ValueError("The model has no trainable parameters")
-    return shapes
+class Planned(NamedTuple):
+    title: str
+    measure: Callable[[], dict[str, Any]]
+    count_launches: Callable[[dict[str, Any]], None] | None = None
 
 
-def choose_device(device: str | torch.device | None) -> torch.device:
-    chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if chosen.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"Cannot use {chosen}: torch sees no GPU")
-    return chosen
+@dataclass
+class Run:
+    """Cases are checked as they are added, and nothing is timed until `execute`."""
 
+    device: torch.device
+    rounds: int
+    peers: bool = False
+    without: Sequence[str] = ()
+    only: Sequence[str] = ()
+    _planned: list[Planned] = field(default_factory=list)
+    _skipped: dict[str, str] = field(default_factory=dict)
+    _needs_bandwidth: bool = False
 
-def choose_contenders(device: torch.device, peers: bool, without: Sequence[str] = ()) -> list[Contender]:
-    known = core_contenders(device) + peer_contenders(device)
-    if unknown := set(without) - {contender.name for contender in known}:
-        raise ValueError(f"Unknown contenders {sorted(unknown)}: the names are {[c.name for c in known]}")
-    return [
-        contender
-        for contender in (known if peers else core_contenders(device))
-        if contender.name not in without
-    ]
+    def __post_init__(self) -> None:
+        if self.rounds < 2:
+            raise ValueError(f"A spread needs at least 2 rounds, not {self.rounds}")
+        everyone = contenders.core_contenders(self.device) + contenders.peer_contenders(self.device)
+        everyone += contenders.training_contenders(self.device, peers=True)
+        names = dict.fromkeys(contender.name for contender in everyone)
+        _check_names([*self.without, *self.only], names, "contenders")
 
+    def _wants(self, name: str) -> bool:
+        return name not in self.without and (not self.only or name in self.only)
 
-def check_rounds(rounds: int) -> None:
-    if rounds < 2:
-        raise ValueError(f"A spread needs at least 2 rounds, not {rounds}")
+    def _step_contenders(self, mode: str) -> list[Contender]:
+        if mode == "graph":
+            entered = [contenders.OURS, contenders.TORCH_FUSED]
+        elif mode == "low-memory":
+            entered = contenders.low_memory_contenders(self.peers)
+        else:
+            entered = contenders.core_contenders(self.device)
+            entered += contenders.peer_contenders(self.device) if self.peers else []
+        return [contender for contender in entered if self._wants(contender.name)]
 
+    def add_steps(
+        self, workloads: Mapping[str, Shapes], kinds: Sequence[str], modes: Sequence[str], brief: bool = False
+    ) -> None:
+        _check_names(kinds, OPTIMIZERS, "optimizers")
+        _check_names(modes, steps.MODES, "modes")
+        self._needs_bandwidth = True
+        available = machine.available_bytes(self.device)
+        for (name, shapes), kind, mode in product(workloads.items(), kinds, modes):
+            entered = self._step_contenders(mode)
+            # Shared weights, two sets of gradients and temporaries, then each contender's state.
+            running = sum(contender.runs_on(self.device) for contender in entered)
+            needed = count_elements(shapes) * (16 + (6 if mode == "low-memory" else 12) * running)
+            if mode == "graph" and self.device.type != "cuda":
+                self._skipped["graph"] = "it needs a GPU"
+            elif needed > available:
+                shortage = f"it needs about {needed / 1e9:.0f} GB, and {available / 1e9:.0f} GB are free"
+                self._skipped[name] = shortage
+            elif not (brief and kind == "Adam" and mode != "fp32"):  # Adam runs the same code as AdamW.
+                case = steps.Case(name, kind, mode)
+                measure = partial(steps.run_case, case, shapes, entered, self.device, self.rounds)
+                count = partial(
+                    steps.add_launch_counts, shapes=shapes, contenders=entered, device=self.device
+                )
+                on_gpu = self.device.type == "cuda"
+                self._planned.append(Planned(f"{name} {kind} {mode}", measure, count if on_gpu else None))
 
-def named_shapes(workloads: Iterable[str]) -> dict[str, Shapes]:
-    return {name: shapes_of(name) for name in workloads}
+    def add_training(self, name: str, model: torch.nn.Module, loss: Loss, kinds: Sequence[str]) -> None:
+        _check_names(kinds, OPTIMIZERS, "optimizers")
+        entered = [c for c in contenders.training_contenders(self.device, self.peers) if self._wants(c.name)]
+        for kind in kinds:
+            measure = partial(training.run_case, name, kind, model, loss, entered, self.rounds)
+            self._planned.append(Planned(f"{name} {kind} training", measure))
 
+    def add_unsteady(self, scenarios: Sequence[str], kinds: Sequence[str], host: bool) -> None:
+        _check_names(scenarios, unsteady.SCENARIOS, "scenarios")
+        flags = unsteady.contender_flags(self.device, host)
+        entered = {name: flags[name] for name in filter(self._wants, flags)}
+        for kind, name in product(kinds, scenarios):
+            measure = partial(unsteady.run_case, name, kind, entered, self.device, self.rounds, host)
+            self._planned.append(Planned(f"{name} {kind}", measure))
 
-def run(
-    workloads: Mapping[str, Shapes],
-    optimizers: Sequence[str],
-    modes: Sequence[str],
-    contenders: list[Contender],
-    device: torch.device,
-    rounds: int,
-    json_path: Path | None = None,
-    brief: bool = False,
-) -> dict[str, Any]:
-    for given, known in ((optimizers, OPTIMIZERS), (modes, MODES)):
-        if not set(given) <= set(known):
-            raise ValueError(f"Expected some of {known}, not {given!r}")
-    check_rounds(rounds)
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        results: dict[str, Any] = {"machine": describe_machine(device), "cases": [], "skipped": {}}
-        results["machine"].update(rounds=rounds, copy_gb_per_s=round(measure.copy_bandwidth(device) / 1e9, 1))
-        print(report.machine_line(results["machine"]), flush=True)
-        running = sum(contender.runs_on(device) for contender in contenders)
-        for name, shapes in workloads.items():
-            if shortage := _memory_shortage(shapes, running, device):
-                results["skipped"][name] = shortage
-                print(f"{name} is skipped: {shortage}")
-        cases = [
-            Case(*parts)
-            for parts in product(workloads, optimizers, modes)
-            if parts[0] not in results["skipped"]
-        ]
-        if brief:  # Adam runs the same code as AdamW.
-            cases = [case for case in cases if case.optimizer != "Adam" or case.mode == "fp32"]
-        for number, case in enumerate(cases, 1):
-            _show_progress(f"[{number}/{len(cases)}] timing {case.workload} {case.optimizer} {case.mode}")
-            results["cases"].append(run_case(case, workloads[case.workload], contenders, device, rounds))
-            write_json(results, json_path)  # So that an interrupted run leaves what it has.
-        for number, record in enumerate(results["cases"] if device.type == "cuda" else [], 1):
-            _show_progress(f"[{number}/{len(cases)}] counting launches")
-            add_launch_counts(record, workloads[record["workload"]], contenders, device)
-    write_json(results, json_path)
-    print("\r\x1b[K" if sys.stderr.isatty() else "", end="", file=sys.stderr)
-    print(report.as_text(results))
-    return results
-
-
-def describe_machine(device: torch.device) -> dict[str, Any]:
-    versions = {
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "torch-ext-optim": torch_ext_optim.__version__,
-    }
-    for package in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    cpuinfo = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
-    cpu = next(
-        (line.split(":")[1].strip() for line in cpuinfo if line.startswith("model name")), platform.machine()
-    )
-    name = (
-        torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else cpu
-        if device.type == "cpu"
-        else str(device)
-    )
-    return {
-        "device": name,
-        "device_type": device.type,
-        "cpu": cpu,
-        "threads": torch.get_num_threads(),
-        "versions": versions,
-    }
-
-
-def write_json(results: Mapping[str, Any], path: Path | None) -> None:
-    """One line for each item of a list, which keeps the file short and its diffs readable."""
-    if path is None:
-        return
-
-    def lines(value: Any) -> str:
-        return (
-            "[\n" + ",\n".join(map(json.dumps, value)) + "\n]"
-            if isinstance(value, list)
-            else json.dumps(value)
-        )
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(
-        "{\n" + ",\n".join(f"{json.dumps(key)}: {lines(value)}" for key, value in results.items()) + "\n}\n"
-    )
-
-
-def _memory_shortage(shapes: Shapes, contenders: int, device: torch.device) -> str | None:
-    # Shared weights, two sets of gradients and temporaries, then each contender's state.
-    needed = sum(map(math.prod, shapes)) * (16 + 10 * contenders)
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        available = torch.cuda.mem_get_info(device)[0]
-    elif hasattr(os, "sysconf"):
-        available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * 3 // 4
-    else:
-        available = 16 << 30
-    return (
-        f"it needs about {needed / 1e9:.0f} GB, and {available / 1e9:.0f} GB are free"
-        if needed > available
-        else None
-    )
+    def execute(self, json_path: Path | None = None, command: str | None = None) -> dict[str, Any]:
+        """If a case fails, the others still run, and its error is raised at the end."""
+        described = {**machine.describe_machine(self.device), "rounds": self.rounds}
+        results: dict[str, Any] = {"machine": described, "command": command, "cases": []}
+        results.update(skipped=self._skipped, failed={})
+        print(text.machine_line(described), flush=True)
+        for name, why in self._skipped.items():
+            print(f"{name} is skipped: {why}")
+        errors, uncounted = [], []
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
+            if self._needs_bandwidth:
+                described["copy_gb_per_s"] = round(machine.copy_bandwidth(self.device) / 1e9, 1)
+                print(f"Copy bandwidth: {described['copy_gb_per_s']:,} GB/s", flush=True)
+            for number, planned in enumerate(self._planned, 1):
+                _show_progress(f"[{number}/{len(self._planned)}] timing {planned.title}")
+                try:
+                    record = planned.measure()
+                    clocks.synchronize(self.device)  # Raises if a dropped rival broke the GPU's context.
+                except Exception as error:
+                    results["failed"][planned.title] = first_line(error)
+                    _show(f"{planned.title} failed: {first_line(error)}")
+                    errors.append(error)
+                else:
+                    results["cases"].append(record)
+                    if planned.count_launches:
+                        uncounted.append((planned.count_launches, record))
+                    else:
+                        _show(text.case_text(record, described))
+                write_json(results, json_path)  # So that an interrupted run leaves what it has.
+            for count_launches, record in uncounted:
+                count_launches(record)
+                _show(text.case_text(record, described))
+                write_json(results, json_path)
+        write_json(results, json_path)
+        _show(text.legend(results))
+        if errors:
+            raise errors[0]
+        return results
 
 
 def _show_progress(message: str) -> None:
-    print(
-        f"\r\x1b[K{message}" if sys.stderr.isatty() else message + "\n", end="", file=sys.stderr, flush=True
-    )
+    line = f"\r\x1b[K{message}" if sys.stderr.isatty() else message + "\n"
+    print(line, end="", file=sys.stderr, flush=True)
+
+
+def _show(lines: str) -> None:
+    if sys.stderr.isatty():
+        _show_progress("")
+    print(lines, flush=True)

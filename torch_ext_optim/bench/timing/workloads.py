@@ -1,9 +1,15 @@
 """The parameter shapes that are timed. Only shapes matter to an optimizer, so no model is built."""
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+
+import torch
 
 Shapes = list[tuple[int, ...]]
+
+COUNT_SWEEP = tuple(f"{count}x256" for count in (10, 100, 1000, 10_000))
+SIZE_SWEEP = tuple(f"100x{size}" for size in (256, 4096, 65_536, 1_048_576))
 
 
 def gpt2() -> Shapes:
@@ -61,3 +67,17 @@ def shapes_of(name: str) -> Shapes:
     raise ValueError(
         f"Unknown workload {name!r}: use one of {', '.join(WORKLOADS)}, or COUNTxSIZE such as 100x4096"
     )
+
+
+def model_shapes(model: torch.nn.Module | Iterable[torch.Tensor]) -> Shapes:
+    params = (
+        [p for p in model.parameters() if p.requires_grad] if isinstance(model, torch.nn.Module) else model
+    )
+    shapes = [tuple(param.shape) for param in params]
+    if not count_elements(shapes):
+        raise ValueError("The model has no trainable parameters")
+    return shapes
+
+
+def count_elements(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes))

@@ -1,0 +1,167 @@
+"""The benchmark of whole training steps. Nothing here asserts a speed."""
+
+import copy
+import json
+import re
+
+import pytest
+import torch
+from support import ROOT, assert_same_bits
+from torch import nn
+
+from torch_ext_optim.bench import __main__ as command_line
+from torch_ext_optim.bench import benchmark_training
+from torch_ext_optim.bench.timing import contenders, machine, models, training
+
+CPU = torch.device("cpu")
+PLAIN = [contenders.OURS, contenders.TORCH_FUSED]
+
+
+@pytest.fixture(autouse=True)
+def short_runs(monkeypatch):
+    monkeypatch.setattr(training, "_BURST_SECONDS", 0)
+
+
+def mean_square(model):
+    return model(torch.randn(4, 64)).float().square().mean()
+
+
+def small_case(model, loss=mean_square, entered=PLAIN):
+    return training.run_case("small", "AdamW", model, loss, entered, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["AdamW", "SGD"])
+def test_every_contender_trains_and_the_model_is_left_as_it_was(kind, capsys):
+    model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Dropout(), nn.Linear(64, 64))
+    model[3].weight = model[0].weight
+    model.unused = nn.Parameter(torch.ones(3))
+    model[0].bias.requires_grad_(False)
+    model[3].bias.grad = torch.ones(64)
+    before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+
+    (case,) = benchmark_training(model, mean_square, optimizers=[kind], rounds=2)["cases"]
+    assert_same_bits([*model.state_dict().values(), torch.get_rng_state()], [*before.values(), random_state])
+    assert [name for name, p in model.named_parameters() if p.grad is not None] == ["3.bias"]
+    assert model[3].bias.grad.tolist() == [1] * 64
+    assert not any(module._forward_pre_hooks for module in model.modules())
+
+    assert set(case["left_out"].values()) <= {"it has no 8-bit SGD"}
+    for name, result in case["results"].items():
+        assert result["right"], name
+        assert min(result["forward_ms"], result["backward_ms"], result["steps_per_s"]) > 0
+        assert (result["update_ms"] is None) == name.endswith("in backward")
+    assert "Verdict: against torch" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_bytes_and_peaks_are_measured():
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(16)))
+    case = small_case(model, entered=contenders.training_contenders(CPU, peers=False))
+    assert {name: round(result["bytes_per_parameter"]) for name, result in case["results"].items()} == {
+        "ours": 16,
+        "ours fused": 16,
+        "ours in backward": 12,
+        "torch default": 16,
+        "torch fused": 16,
+        "ours stochastic 8-bit in backward": 4,
+        "ours stochastic 8-bit": 6,
+        "ours master 8-bit": 8,
+        "ours stochastic": 8,
+        "ours master 16-bit": 10,
+        "ours master": 14,
+        "torch fused master": 16,
+    }
+    for result in case["results"].values():
+        assert result["peak_bytes"] >= result["bytes_per_parameter"] * case["elements"]
+
+
+def test_the_peak_includes_activations():
+    def loss(model):
+        return model(torch.ones(10_000, 64)).square().mean()
+
+    peak = small_case(nn.Linear(64, 64), loss)["results"]["torch fused"]["peak_bytes"]
+    assert 3 <= peak / (4 * 10_000 * 64) < 8
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_an_optimizer_that_does_nothing_is_wrong(bf16):
+    def idle(task):
+        return contenders.Built(torch.optim.SGD(task.params), lambda: None)
+
+    entered = [contenders.Contender("idle", idle, contenders.EIGHT_BITS, bf16=bf16)]
+    assert small_case(nn.Linear(64, 64), entered=entered)["results"]["idle"]["right"] is False
+
+
+def test_contenders_that_do_not_fit_together_run_one_after_another(monkeypatch):
+    copies = []
+    monkeypatch.setattr(machine, "available_bytes", lambda device: 0)
+    case = small_case(nn.Linear(64, 4), lambda model: copies.append(model) or mean_square(model))
+    assert list(case["results"]) == ["ours", "torch fused"]
+    assert list(map(copies.index, copies)) == sorted(map(copies.index, copies))
+
+
+def test_a_model_that_fails_in_bf16_loses_only_those_rows():
+    entered = contenders.training_contenders(CPU, peers=False)
+    case = small_case(nn.Linear(64, 4), lambda model: (model.weight @ torch.ones(64)).sum(), entered)
+    assert list(case["results"]) == [contender.name for contender in entered if not contender.bf16]
+    assert all(why.startswith("the model fails in bf16") for why in case["left_out"].values())
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda mine, given: mine(torch.randn(4, 2)).sum(), "a copy of yours"),
+        (lambda mine, given: mine.weight.sum() + given.weight.sum(), "a copy of yours"),
+        (lambda mine, given: given.weight, "one element"),
+        (lambda mine, given: given.weight.sum().item(), "one element"),
+    ],
+)
+def test_a_bad_loss_is_refused_before_the_model_changes(loss, message):
+    model = nn.BatchNorm1d(2)
+    with pytest.raises(ValueError, match=message):
+        benchmark_training(model, lambda given: loss(model, given), rounds=2)
+    assert (model.num_batches_tracked, model.weight.grad) == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"), [(nn.ReLU(), "no trainable"), (nn.Linear(2, 2, device="meta"), "one real device")]
+)
+def test_a_bad_model_is_refused(model, message):
+    with pytest.raises(ValueError, match=message):
+        benchmark_training(model, mean_square)
+
+
+@pytest.mark.parametrize(("name", "trained"), [("transformer", 3_307_264), ("lora", 131_072)])
+def test_the_shipped_models(name, trained):
+    model, loss = models.shipped_model(name, CPU, batch=1)
+    loss(model).backward()
+    assert sum(param.numel() for param in model.parameters() if param.grad is not None) == trained
+
+
+@pytest.mark.slow
+def test_the_command_line_takes_a_model_and_a_loss(tmp_path):
+    pytest.importorskip("matplotlib")
+    mine, results, chart = tmp_path / "mine.py", tmp_path / "results.json", tmp_path / "chart.png"
+    mine.write_text(
+        "import torch\nmodel = torch.nn.Linear(8, 8)\ndef loss(model): return model(torch.ones(8)).sum()"
+    )
+    arguments = f"--model {mine}:model --loss {mine}:loss --rounds 2 --json {results} --chart {chart}"
+    command_line.main([*arguments.split(), "--only", "ours", "torch fused"])
+    (case,) = json.loads(results.read_text())["cases"]
+    assert (case["mode"], case["elements"], list(case["results"])) == (
+        "training",
+        72,
+        ["ours", "torch fused"],
+    )
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_manuals_example(tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    page, names = (ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8"), {}
+    exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1], names)
+    assert names["results"]["cases"][0]["left_out"] == {}
+    assert (tmp_path / "runs" / "training.png").exists()

@@ -1,0 +1,73 @@
+"""One stage: child processes under a shared deadline, and a file that says how each one ended."""
+
+import os
+import shlex
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..output.files import write_json
+from ..timing.machine import CHECKOUT
+
+
+class Stage:
+    def __init__(self, name: str, folder: Path, machine: Mapping[str, Any], seconds: float) -> None:
+        self.name, self.folder = name, folder
+        self.jobs: list[dict[str, Any]] = []
+        self._machine, self._deadline = machine, time.monotonic() + seconds
+        self._lock = threading.Lock()
+
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    @property
+    def failed(self) -> bool:
+        return any(job["required"] and job["outcome"] != "passed" for job in self.jobs)
+
+    def record(self, job: str, outcome: str, required: bool = True, **details: Any) -> None:
+        with self._lock:
+            self.jobs.append({"job": job, "outcome": outcome, "required": required, **details})
+            write_json({"machine": self._machine, "jobs": self.jobs}, self.folder / f"stage-{self.name}.json")
+            print(f"  {job}: {outcome}", flush=True)
+
+    def run(
+        self,
+        job: str,
+        command: Sequence[str | Path],
+        env: Mapping[str, str] | None = None,
+        reserve: float = 0,
+        required: bool = True,
+    ) -> str:
+        """Returns "passed", or how it failed. It is stopped `reserve` seconds before the stage's deadline."""
+        log = self.folder / "logs" / f"{self.name}-{job.replace(' ', '-')}.log"
+        log.parent.mkdir(parents=True, exist_ok=True)
+        words, start = list(map(str, command)), time.monotonic()
+        with (
+            log.open("w") as output,
+            subprocess.Popen(
+                words,
+                cwd=CHECKOUT,
+                env={**os.environ, **(env or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # So that its own children can be stopped with it.
+            ) as child,
+        ):
+            try:
+                status = child.wait(max(self.seconds_left() - reserve, 0))
+                outcome = f"ended with status {status}" if status else "passed"
+            except subprocess.TimeoutExpired:
+                outcome = "ran out of time"
+            finally:
+                if child.poll() is None:
+                    os.killpg(child.pid, signal.SIGKILL)
+        seconds = round(time.monotonic() - start, 1)
+        self.record(job, outcome, required, seconds=seconds, command=shlex.join(words), log=log.name)
+        if required and outcome != "passed":
+            print(*log.read_text(errors="replace").splitlines()[-15:], f"(all of it: {log})", sep="\n")
+        return outcome

@@ -1,0 +1,133 @@
+"""What each stage runs."""
+
+import importlib.util
+import json
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ..output.files import write_json
+from ..timing import contenders
+from .stage import Stage
+
+_BENCH = (sys.executable, "-m", "torch_ext_optim.bench")
+_SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
+
+# For each result file, its arguments, and the small workload that replaces theirs in a rehearsal.
+BENCHMARKS = {
+    "core": ("--optimizers SGD Adam AdamW --without 'ours foreach' 'torch foreach'", "3x64"),
+    "peers": ("--suite peers --workloads gpt2 lora --rounds 5", "3x64"),
+    "memory": ("--suite memory --rounds 5", "3x64"),
+    "training": ("--suite training --workloads large transformer lora --peers --rounds 5", "lora --batch 1"),
+    "unsteady": ("--suite unsteady", "ten-tensors"),
+    "sweep": ("--suite sweep", "3x64"),
+}
+
+
+@dataclass(frozen=True)
+class Choices:
+    rehearse: bool
+    tests: Sequence[str]
+    without: Sequence[str]
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu" if self.rehearse else "cuda")
+
+
+def _tests(stage: Stage, choices: Choices) -> None:
+    workers = min(8, os.cpu_count() or 1)
+    parallel = ["-n", str(workers)] if importlib.util.find_spec("xdist") and not choices.rehearse else []
+    report = f"--junitxml={stage.folder / 'tests.xml'}"
+    # Verbose, so that the log has each outcome even if time runs out.
+    stage.run("pytest", [sys.executable, "-m", "pytest", "-v", *parallel, report, *choices.tests])
+
+
+def _sanitize(stage: Stage, choices: Choices) -> None:
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
+    if program is None:
+        stage.record("compute-sanitizer", "is not installed", required=False)
+        return
+    # Inside the caching allocator's large blocks, a stray access would look valid.
+    env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", **({"TRITON_INTERPRET": "1"} if choices.rehearse else {})}
+    target = [sys.executable, "-m", "torch_ext_optim.bench.gpu.every_kernel", "--device", choices.device.type]
+    for tool in _SANITIZER_TOOLS[: 1 if choices.rehearse else None]:
+        stage.run(tool, [program, "--tool", tool, "--error-exitcode", "1", *target], env)
+
+
+def _bench_command(name: str, choices: Choices, without: Sequence[str] = ()) -> list[str]:
+    arguments, small = map(shlex.split, BENCHMARKS[name])
+    if choices.rehearse:
+        arguments = [word for word in arguments if word != "ours foreach"]  # It enters only on a GPU.
+        arguments += ["--device", "cpu", "--rounds", "2", "--workloads", *small]
+    if without := [*choices.without, *without]:
+        arguments += ["--without", *without]
+    return [*_BENCH, *arguments]
+
+
+def _fresh_file(stage: Stage, name: str) -> Path:
+    """A job that dies early must not leave an older run's results standing for its own."""
+    path = stage.folder / f"gpu-{name}.json"
+    path.unlink(missing_ok=True)
+    return path
+
+
+def _bench(names: Sequence[str], stage: Stage, choices: Choices) -> None:
+    for name in names:
+        stage.run(name, [*_bench_command(name, choices), "--json", _fresh_file(stage, name)])
+
+
+def _bench_with_peers(name: str, stage: Stage, choices: Choices) -> None:
+    """Each peer first runs alone, since a crash, a hang or a bad access to the GPU takes its process down.
+
+    That also fills the compilers' caches. Those that came through then take turns in one process.
+    """
+    device = choices.device
+    if name == "peers":
+        entered = contenders.peer_contenders(device)
+    else:
+        own = {contender.name for contender in contenders.low_memory_contenders(peers=False)}
+        entered = [c for c in contenders.low_memory_contenders(peers=True) if c.name not in own]
+    peers = [c.name for c in entered if c.runs_on(device) and c.name not in choices.without]
+    reserve = 0.6 * stage.seconds_left()
+
+    def try_alone(peer: str) -> str:
+        command = [*_bench_command(name, choices), "--rounds", "2", "--only", peer]
+        return stage.run(f"{peer} alone", command, reserve=reserve, required=False)
+
+    room = 1 if choices.rehearse else torch.cuda.get_device_properties(device).total_memory // (7 << 30)
+    with ThreadPoolExecutor(max(1, min(room, os.cpu_count() or 1))) as pool:
+        outcomes = dict(zip(peers, pool.map(try_alone, peers)))
+    failures = {peer: f"alone, it {outcome}" for peer, outcome in outcomes.items() if outcome != "passed"}
+    path = _fresh_file(stage, name)
+    stage.run(name, [*_bench_command(name, choices, list(failures)), "--json", path])
+    if path.exists():
+        write_json({**json.loads(path.read_text()), "left_out": failures}, path)
+
+
+def _tune(rules: Sequence[str], stage: Stage, choices: Choices) -> None:
+    command = [sys.executable, "-m", "torch_ext_optim.bench.tune", "--kernels"]
+    command += [f"{rules[0]} 8", "--rehearse"] if choices.rehearse else rules
+    stage.run(rules[0], [*command, "--json", _fresh_file(stage, f"tune-{rules[0]}")])
+
+
+STAGES: dict[str, Callable[[Stage, Choices], None]] = {
+    "tests": _tests,
+    "sanitize": _sanitize,
+    "bench-steps": partial(_bench, ["core"]),
+    "bench-memory": partial(_bench_with_peers, "memory"),
+    "bench-training": partial(_bench_with_peers, "training"),
+    "bench-peers": partial(_bench_with_peers, "peers"),
+    "bench-unsteady": partial(_bench, ["unsteady", "sweep"]),
+    "tune-adam": partial(_tune, ["adam"]),
+    "tune-sgd": partial(_tune, ["sgd", "norm"]),
+}

@@ -1,0 +1,1 @@
+"""Records as text, Markdown, charts and files."""

@@ -1,0 +1,72 @@
+"""The speeds that we aim for on an H100 or H200, beside what a GPU run's files hold."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ..timing.contenders import OPTIMIZERS
+from .compare import Record, share_of_copy, speed_up
+
+_SIX_BYTES = "ours stochastic 8-bit"
+_BIG, _ALL = ("gpt2", "llama"), ("gpt2", "resnet50", "lora", "tiny", "llama")
+
+
+class Figure(NamedTuple):
+    read: Callable[[Record, Record], float | None]
+    show: Callable[[float], str]
+
+
+_OF_COPY = Figure(lambda case, machine: share_of_copy(case, "ours", machine), "{:.0%} of copy".format)
+_OVER_FUSED = Figure(lambda case, _: speed_up(case, "ours", "torch fused"), "{:.2f}x".format)
+_SIX_OF_COPY = _OF_COPY._replace(read=lambda case, machine: share_of_copy(case, _SIX_BYTES, machine))
+_SIX_OVER_PEERS = _OVER_FUSED._replace(read=lambda case, _: speed_up(case, _SIX_BYTES, clock="device_ms"))
+
+
+class Target(NamedTuple):
+    work: str
+    workloads: Sequence[str]
+    optimizers: Sequence[str]
+    mode: str
+    figure: Figure
+    goal: float
+
+
+TARGETS = (
+    Target("Llama 1.1B, fp32", ["llama"], OPTIMIZERS, "fp32", _OF_COPY, 1.0),
+    Target("GPT-2, fp32", ["gpt2"], OPTIMIZERS, "fp32", _OF_COPY, 0.9),
+    Target("Llama 1.1B, clip + step", ["llama"], OPTIMIZERS, "clip", _OVER_FUSED, 1.55),
+    Target("GPT-2, clip + step", ["gpt2"], OPTIMIZERS, "clip", _OVER_FUSED, 3),
+    Target("ResNet-50", ["resnet50"], OPTIMIZERS, "fp32", _OVER_FUSED, 1.5),
+    Target("LoRA", ["lora"], OPTIMIZERS, "fp32", _OVER_FUSED, 2),
+    Target("1,000 tiny tensors", ["tiny"], OPTIMIZERS, "fp32", _OVER_FUSED, 2),
+    Target("LoRA, clip + step, both as CUDA graphs", ["lora"], OPTIMIZERS, "graph", _OVER_FUSED, 4),
+    Target("New gradient addresses on every step", _ALL, OPTIMIZERS, "changing", _OVER_FUSED, 1),
+    Target("GPT-2 and Llama, step + weight average", _BIG, OPTIMIZERS, "ema", _OVER_FUSED, 1.2),
+    Target("GPT-2, AdamW in 6 bytes", ["gpt2"], ["AdamW"], "low-memory", _SIX_OF_COPY, 0.85),
+    Target(
+        "The same, by device time over 8-bit peers", ["gpt2"], ["AdamW"], "low-memory", _SIX_OVER_PEERS, 2
+    ),
+)
+
+
+def _worst(target: Target, results: Mapping[str, Record]) -> float | None:
+    """None unless every case of the target was measured."""
+    run = results.get("gpu-memory" if target.mode == "low-memory" else "gpu-core", {"cases": []})
+    cases = {(case["workload"], case["optimizer"], case["mode"]): case for case in run["cases"]}
+    figures = []
+    for workload in target.workloads:
+        for kind in target.optimizers:
+            case = cases.get((workload, kind, target.mode))
+            if case is None or (figure := target.figure.read(case, run["machine"])) is None:
+                return None
+            figures.append(figure)
+    return min(figures)
+
+
+def cells(results: Mapping[str, Record]) -> list[list[str]]:
+    """Headings, then each target with its worst case."""
+    rows = [["Work", "Target", "Measured", ""]]
+    for target in TARGETS:
+        worst, show = _worst(target, results), target.figure.show
+        outcome = "" if worst is None else "met" if round(worst, 2) >= target.goal else "missed"
+        rows.append([target.work, show(target.goal), "unmeasured" if worst is None else show(worst), outcome])
+    return rows

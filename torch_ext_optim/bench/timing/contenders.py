@@ -1,0 +1,218 @@
+"""The optimizers that are compared, each with its fastest settings for a plain step."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import torch_ext_optim
+
+from .counters import held_bytes
+
+LR = 1e-3
+HYPERPARAMETERS: dict[str, dict[str, Any]] = {
+    "SGD": {"momentum": 0.9, "weight_decay": 0.0},
+    "Adam": {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0},
+    "AdamW": {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01},
+}
+OPTIMIZERS = tuple(HYPERPARAMETERS)
+EIGHT_BITS = "8-bit state"
+_ADAMS = ("Adam", "AdamW")
+
+
+class Task(NamedTuple):
+    kind: str
+    params: list[Tensor]
+    max_norm: float | None = None
+    master_weights: bool = False
+    ema_decay: float | None = None
+    capturable: bool = False
+
+
+class Built(NamedTuple):
+    optimizer: Any
+    step: Callable[[], Any]
+    outside_state: Sequence[Tensor] = ()  # Masters and averages that the optimizer does not hold.
+    get_averages: Callable[[], Sequence[Tensor]] = tuple
+
+    def state_bytes(self) -> int:
+        return held_bytes([dict(self.optimizer.state), self.outside_state], set())
+
+
+class LeftOut(Exception):
+    """A contender cannot take part. The message says why."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    build: Callable[[Task], Built]
+    differs: str | None = None  # What it computes, if not the plain step. Its rivals say the same.
+    compiles: bool = False  # Whether its first step runs `torch.compile`, which can take minutes.
+    needs_cuda: bool = False
+    bf16: bool = False  # Whether it trains the model in bf16.
+    in_backward: bool = False
+
+    def runs_on(self, device: torch.device) -> bool:
+        return device.type == "cuda" or not self.needs_cuda
+
+    def check_device(self, device: torch.device) -> None:
+        if not self.runs_on(device):
+            raise LeftOut("it runs only on cuda")
+
+
+def is_ours(name: str) -> bool:
+    return name.startswith("ours")
+
+
+def _settings(task: Task, tensor_lr: bool = False) -> dict[str, Any]:
+    # A graph or a compiler would freeze a float.
+    lr = torch.tensor(LR, device=task.params[0].device) if tensor_lr or task.capturable else LR
+    capturable = {"capturable": True} if task.capturable and task.kind != "SGD" else {}
+    return {"lr": lr, **HYPERPARAMETERS[task.kind], **capturable}
+
+
+def ours(**flags: Any) -> Callable[[Task], Built]:
+    def build(task: Task) -> Built:
+        if flags.get("state_bits") == 8 and task.kind not in _ADAMS:
+            raise LeftOut(f"it has no 8-bit {task.kind}")
+        options = {"max_grad_norm": task.max_norm, "master_weights": task.master_weights, **flags}
+        if task.ema_decay:
+            options["ema_decay"] = task.ema_decay
+        optimizer = getattr(torch_ext_optim, task.kind)(task.params, **_settings(task), **options)
+        return Built(optimizer, optimizer.step, get_averages=lambda: optimizer.get_averaged_weights())
+
+    return build
+
+
+def other(
+    module: str,
+    classes: dict[str, tuple[str, dict[str, Any]]],
+    compiled: bool = False,
+    master_weights: bool = False,
+) -> Callable[[Task], Built]:
+    """Another library's optimizer, with clipping, masters and an average written as its users write them."""
+
+    def build(task: Task) -> Built:
+        if task.kind not in classes:
+            raise LeftOut(f"it has no {task.kind}")
+        name, flags = classes[task.kind]
+        try:
+            cls = getattr(importlib.import_module(module), name)
+        except ModuleNotFoundError as error:
+            raise LeftOut(f"{error.name} is not installed") from None
+        params = task.params
+        weights = [param.detach() for param in params]
+        masters = [weight.float() for weight in weights] if master_weights or task.master_weights else []
+        master_grads = [torch.zeros_like(master) for master in masters]
+        for master, grad in zip(masters, master_grads):
+            master.grad = grad
+        averages = [weight.clone() for weight in weights] if task.ema_decay else []
+        optimizer = cls(masters or params, **_settings(task, tensor_lr=compiled), **flags)
+
+        def step() -> None:
+            if task.max_norm is not None:
+                torch.nn.utils.clip_grad_norm_(params, task.max_norm)
+            if masters:
+                grads = [grad if (own := p.grad) is None else own for p, grad in zip(params, master_grads)]
+                torch._foreach_copy_(master_grads, grads)
+            optimizer.step()
+            if masters:
+                torch._foreach_copy_(weights, masters)
+            if task.ema_decay:
+                torch._foreach_lerp_(averages, weights, 1 - task.ema_decay)
+
+        return Built(optimizer, torch.compile(step) if compiled else step, masters + averages, averages.copy)
+
+    return build
+
+
+def _named(pattern: str, kinds: tuple[str, ...] = OPTIMIZERS, **flags: Any) -> dict[str, Any]:
+    return {kind: (pattern.format(kind), flags) for kind in kinds}
+
+
+def _adam_modes(name: str, flag: str) -> dict[str, Any]:
+    return {"Adam": (name, {flag: False}), "AdamW": (name, {flag: True})}
+
+
+OURS = Contender("ours", ours())
+TORCH_FUSED = Contender("torch fused", other("torch.optim", _named("{}", fused=True)))
+_SIX_BYTES = Contender("ours stochastic 8-bit", ours(stochastic_rounding=True, state_bits=8), EIGHT_BITS)
+
+
+def core_contenders(device: torch.device) -> list[Contender]:
+    second = "foreach" if device.type == "cuda" else "fused"
+    return [
+        OURS,
+        Contender(f"ours {second}", ours(**{second: True})),
+        Contender("torch default", other("torch.optim", _named("{}"))),
+        Contender("torch foreach", other("torch.optim", _named("{}", foreach=True))),
+        TORCH_FUSED,
+    ]
+
+
+def _eight_bit_peers(master_weight_bits: int | None) -> list[Contender]:
+    torchao = other("torchao.optim", _named("{}8bit", _ADAMS, bf16_stochastic_round=True))
+    flash = other("flashoptim", _named("Flash{}", master_weight_bits=master_weight_bits))
+    return [
+        Contender("torchao 8-bit", torchao, EIGHT_BITS, compiles=True),
+        Contender("bitsandbytes 8-bit", other("bitsandbytes.optim", _named("{}8bit")), EIGHT_BITS),
+        Contender("FlashOptim 8-bit", flash, EIGHT_BITS, needs_cuda=True),
+    ]
+
+
+def peer_contenders(device: torch.device) -> list[Contender]:
+    deepspeed = (
+        _adam_modes("FusedAdam", "adam_w_mode")
+        if device.type == "cuda"
+        else _adam_modes("DeepSpeedCPUAdam", "adamw_mode")
+    )
+    apex = {**_adam_modes("FusedAdam", "adam_w_mode"), "SGD": ("FusedSGD", {})}
+    flash = _named("Flash{}", quantize=False, master_weight_bits=None)
+    return [
+        Contender("torch.compile", other("torch.optim", _named("{}"), compiled=True), compiles=True),
+        # Its Triton kernels launch once a tensor, so its foreach path can win on small ones.
+        Contender(
+            "optimi triton", other("optimi", _named("{}", triton=True, kahan_sum=False)), needs_cuda=True
+        ),
+        Contender("optimi foreach", other("optimi", _named("{}", foreach=True, kahan_sum=False))),
+        Contender("torchao", other("torchao.optim", _named("_{}", ("AdamW",))), compiles=True),
+        Contender("bitsandbytes", other("bitsandbytes.optim", _named("{}32bit"))),
+        Contender("FlashOptim", other("flashoptim", flash), needs_cuda=True),
+        Contender("Apex", other("apex.optimizers", apex), needs_cuda=True),
+        Contender("DeepSpeed", other("deepspeed.ops.adam", deepspeed)),
+        *_eight_bit_peers(master_weight_bits=None),
+    ]
+
+
+def low_memory_contenders(peers: bool) -> list[Contender]:
+    """For bf16 weights. Each peer keeps small updates in its own way, if it has one."""
+    master = "master weights"
+    return [
+        _SIX_BYTES,
+        Contender("ours master 8-bit", ours(master_weights=True, state_bits=8), EIGHT_BITS),
+        *(_eight_bit_peers(master_weight_bits=24) if peers else []),
+        Contender("ours stochastic", ours(stochastic_rounding=True), "stochastic rounding"),
+        Contender("ours master 16-bit", ours(master_weights=True, state_bits=16), "16-bit state"),
+        Contender("ours master", ours(master_weights=True), master),
+        Contender(
+            "torch fused master", other("torch.optim", _named("{}", fused=True), master_weights=True), master
+        ),
+    ]
+
+
+def training_contenders(device: torch.device, peers: bool) -> list[Contender]:
+    mine, second, default, _, fused = core_contenders(device)
+    low_memory = [replace(_SIX_BYTES, name="ours stochastic 8-bit in backward", in_backward=True)]
+    low_memory += low_memory_contenders(peers)
+    return [
+        mine,
+        *([] if device.type == "cuda" else [second]),
+        replace(mine, name="ours in backward", in_backward=True),
+        default,
+        fused,
+        *(replace(contender, bf16=True) for contender in low_memory),
+    ]

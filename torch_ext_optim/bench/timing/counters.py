@@ -1,0 +1,73 @@
+"""Bytes and launches, as torch's allocators and its profiler count them."""
+
+import gc
+import os
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+from .clocks import Step
+
+T = TypeVar("T")
+_READY = "peak_bytes: ready"
+
+
+def _quieten_profiler() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs each start and stop, over the progress line.
+
+
+def count_launches(step: Step) -> int | None:
+    """Kernels, not counting copies. None where the profiler cannot see the GPU."""
+    _quieten_profiler()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        step()
+        torch.cuda.synchronize()
+    on_gpu = [event.name for event in profiler.events() or () if event.device_type.name == "CUDA"]
+    return sum(not name.startswith(("Memcpy", "Memset", "Optimizer.")) for name in on_gpu) or None
+
+
+def peak_bytes(make: Callable[[], T], use: Callable[[T], Any], device: torch.device) -> tuple[T, int | None]:
+    """What `make` returns, and the most memory held during `use`, counting all that `make` kept."""
+    gc.collect()  # Older garbage, if freed midway, would lower the count.
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated(device)
+        made = make()
+        torch.cuda.reset_peak_memory_stats(device)
+        use(made)
+        return made, torch.cuda.max_memory_allocated(device) - before
+    if device.type != "cpu":
+        made = make()
+        use(made)
+        return made, None
+    _quieten_profiler()
+    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+        made = make()
+        with torch.profiler.record_function(_READY):
+            use(made)
+    results: Any = profiler.kineto_results
+    events = results.events()
+    ready = next(event.start_ns() for event in events if event.name() == _READY)
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+    kept = sum(change for moment, change in changes if moment < ready)
+    return made, max(accumulate((change for moment, change in changes if moment >= ready), initial=kept))
+
+
+def peak_extra_bytes(step: Step, device: torch.device) -> int | None:
+    return peak_bytes(lambda: None, lambda _: step(), device)[1]
+
+
+def held_bytes(value: Any, seen: set[int]) -> int:
+    """The bytes of all tensors reachable from `value`, through containers, wrappers and attributes."""
+    if id(value) in seen:
+        return 0
+    seen.add(id(value))
+    if isinstance(value, Tensor) and not hasattr(value, "__tensor_flatten__"):
+        return value.nbytes
+    if isinstance(value, list | tuple):
+        return sum(held_bytes(item, seen) for item in value)
+    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return sum(held_bytes(member, seen) for member in members.values())
