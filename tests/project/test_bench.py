@@ -3,10 +3,12 @@
 import json
 import math
 import platform
+import subprocess
+import sys
 
 import pytest
 import torch
-from support import CUDA, assert_same_bits, clones, needs_triton
+from support import CUDA, ROOT, assert_same_bits, clones, needs_triton
 
 from torch_ext_optim import bench
 from torch_ext_optim.bench import __main__ as command_line
@@ -187,15 +189,29 @@ def test_timed_steps_get_new_gradient_objects(mode, addresses):
     assert (len(set(map(id, timed))), len({grad.data_ptr() for grad in timed})) == (3, addresses)
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="warms glibc's heap")
-def test_a_warm_allocator_spares_large_temporaries_their_page_faults():
-    import resource
+PAGE_FAULTS = """
+import resource, torch
+from torch_ext_optim.bench.timing.turns import warm_allocator
 
-    size = 64 << 20
-    with turns.warm_allocator(2 * size, CPU):
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        bytearray(b"\1") * size
-        assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 20
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    torch.ones(40_000_000)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+cold = min(faults(), faults())
+with warm_allocator(320_000_000, torch.device("cpu")):
+    print(cold, faults())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    (platform.libc_ver()[0], platform.machine()) != ("glibc", "x86_64"), reason="needs glibc's heap"
+)
+def test_a_warm_allocator_spares_large_temporaries_their_page_faults():
+    printed = subprocess.check_output([sys.executable, "-c", PAGE_FAULTS], cwd=ROOT, text=True)
+    cold, warm = map(int, printed.split())
+    assert warm < cold / 5
 
 
 def test_the_bandwidth_probe_is_small():

@@ -1,6 +1,7 @@
 """The benchmark of whole training steps. Nothing here asserts a speed."""
 
 import copy
+import gc
 import json
 import re
 
@@ -11,6 +12,7 @@ from torch import nn
 
 from torch_ext_optim.bench import __main__ as command_line
 from torch_ext_optim.bench import benchmark_training
+from torch_ext_optim.bench.output import tables
 from torch_ext_optim.bench.timing import contenders, machine, models, training
 
 CPU = torch.device("cpu")
@@ -20,6 +22,7 @@ PLAIN = [contenders.OURS, contenders.TORCH_FUSED]
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
     monkeypatch.setattr(training, "_BURST_SECONDS", 0)
+    monkeypatch.setattr(gc, "collect", lambda: 0)  # A tenth of a second each time.
 
 
 def mean_square(model):
@@ -74,6 +77,18 @@ def test_bytes_and_peaks_are_measured():
     }
     for result in case["results"].values():
         assert result["peak_bytes"] >= result["bytes_per_parameter"] * case["elements"]
+
+    run = {"machine": {"device_type": "cpu"}, "command": "", "cases": [{**case, "workload": "large"}]}
+    rows = tables.TABLES["memory"]({"cpu-memory-training": run}).splitlines()[2:9]
+    assert [row.split(" | ")[1] for row in rows] == [
+        "16.0",
+        "14.0",
+        "10.0",
+        "8.0",
+        "unmeasured",
+        "6.0",
+        "4.0",
+    ]
 
 
 def test_the_peak_includes_activations():

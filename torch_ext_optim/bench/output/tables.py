@@ -250,6 +250,7 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "gpu-bandwidth": _bandwidth,
     "gpu-others": _gpu_others,
     "cpu-core": _from_file("cpu-core", partial(_speed_ups, "wall_ms")),
+    "cpu-sgd": _from_file("cpu-sgd", partial(_speed_ups, "wall_ms")),
     "cpu-training": _from_file("cpu-training", _TRAINING, chart=True),
     "cpu-memory": _from_file("cpu-memory", _LOW_MEMORY),
     "cpu-peers": _from_file("cpu-peers", _contenders),
