@@ -9,8 +9,8 @@ import torch
 import torch_ext_optim
 from torch_ext_optim import functional
 
-# Less than one vector, a ragged block, and several blocks of the norm.
-_SIZES = (3, 1031, 20_001)
+# Less than one vector, a ragged block, and more than one block of the norm.
+_SIZES = (3, 1031, 8300)
 _RULES: list[tuple[str, dict[str, Any]]] = [("SGD", {"momentum": 0.9}), ("AdamW", {})]
 _GRADIENT_OPTIONS = {"max_grad_norm": 1.0, "max_grad_value": 1.0, "skip_nonfinite": True, "zero_grads": True}
 _FORMATS: list[tuple[torch.dtype, dict[str, Any]]] = [
