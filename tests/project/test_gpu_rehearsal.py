@@ -141,11 +141,12 @@ def test_the_committed_gpu_figures_were_all_checked():
 
 
 @pytest.fixture
-def tune(monkeypatch):
+def tune():
     from torch_ext_optim.bench import tune
 
-    monkeypatch.setattr(tune.settings, "SETTINGS", copy.deepcopy(tune.settings.SETTINGS))
-    return tune
+    shipped = copy.deepcopy(tune.settings.SETTINGS)
+    yield tune
+    tune.settings.SETTINGS.update(shipped)
 
 
 @needs_triton
