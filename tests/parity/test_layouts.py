@@ -221,6 +221,6 @@ def test_cpu_temporaries_stay_under_64_mb(side, dtype, options):
         param.grad = torch.ones_like(param)
     optimizer = side.make("Adam", params, **options)
     optimizer.step()
-    from torch_ext_optim.bench.measure import peak_extra_bytes
+    from torch_ext_optim.bench.timing.counters import peak_extra_bytes
 
     assert 0 < peak_extra_bytes(optimizer.step, torch.device("cpu")) < 64e6

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from . import suites
 from .offline import compile_for, inspect_cubin, variant_launches
+from .output.files import write_json
+from .timing.machine import describe_machine
 
 
 def _print_row(cells: Iterable[Any]) -> None:
@@ -37,8 +38,8 @@ def main() -> None:
         "--json", type=Path, metavar="FILE", help="write the results, with hardware and versions"
     )
     args = parser.parse_args()
-    results = {"machine": suites.describe_machine(torch.device("cpu")), "sm_90": machine_code()}
-    suites.write_json(results, args.json)
+    results = {"machine": describe_machine(torch.device("cpu")), "sm_90": machine_code()}
+    write_json(results, args.json)
 
 
 if __name__ == "__main__":
