@@ -40,7 +40,8 @@ def test_atens_op_skips_and_unscales_without_the_host(kind, dtype, options):
             for overflow in (1.0, 0.0, 1.0, 0.0):
                 optimizer.grad_scale, optimizer.found_inf = torch.tensor(4.0), torch.tensor(overflow)
                 GPU_ATEN.train(optimizer, params, 1)
-        results.append([*everything(optimizer), *(param.grad for param in params)])
+        states = [v for state in optimizer.state.values() for k, v in state.items() if k != "master_residual"]
+        results.append([*optimizer.get_master_weights(), *states, *(param.grad for param in params)])
     for got, want in zip(*results):
         torch.testing.assert_close(got, want)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import ATEN, IMPLEMENTATIONS, assert_close, assert_same_bits, clones
+from support import ATEN, IMPLEMENTATIONS, assert_close, assert_same_bits, clones, internals
 
 from torch_ext_optim import functional
 
@@ -102,3 +102,11 @@ def test_updates_may_replace_the_gradients_unless_those_are_zeroed(impl):
         functional.sgd(params, grads, updates=grads, zero_grads=True, **impl.flags)
     functional.sgd(params, grads, lr=0.5, updates=grads, **impl.flags)
     assert grads[0].tolist() == [-0.5] * 3
+
+
+def test_updates_over_the_gradients_are_planned_once(impl):
+    params, grads = [impl.randn(3)], [impl.randn(3)]
+    functional.sgd(params, grads, updates=grads, **impl.flags)
+    with internals.calls_of(internals.planner.Planner, "build") as plans:
+        functional.sgd(params, grads, updates=grads, **impl.flags)
+    assert plans.call_count == 0

@@ -10,6 +10,7 @@ from support import (
     assert_same_bits,
     everything,
     for_torch,
+    internals,
     params_of,
     through_file,
 )
@@ -280,15 +281,6 @@ def test_a_group_cannot_set_an_option_of_the_whole_optimizer(kind):
         getattr(torch_ext_optim, kind)([{"params": [nn.Parameter(torch.ones(1))], "max_grad_norm": 1.0}])
 
 
-def test_an_expanded_gradient_is_unscaled_once(impl):
-    param = impl.full(4, 0.0)
-    param.grad = torch.full((1,), 8.0, device=impl.device).expand(4)
-    optimizer = impl.make("SGD", [param], lr=1.0, fused=True)
-    optimizer.grad_scale = torch.tensor(4.0, device=impl.device)
-    optimizer.step()
-    assert (param.tolist(), param.grad.tolist()) == ([-2] * 4, [2] * 4)
-
-
 def test_a_wider_gradient_is_read_before_it_is_zeroed(impl):
     param = impl.full(1 << 24 if impl.device == "cuda" else 1 << 13, 1.0, torch.bfloat16)
     param.grad_dtype = torch.float32
@@ -327,3 +319,14 @@ def test_a_cpu_norm_has_the_same_bits_at_any_alignment_on_any_number_of_threads(
     finally:
         torch.set_num_threads(threads)
     assert len(norms) == 2
+
+
+@pytest.mark.parametrize("zero_grads", [False, True])
+def test_an_expanded_gradient_is_read_whole_before_it_is_rewritten(impl, zero_grads, monkeypatch):
+    internals.use_cpu_block(monkeypatch, 10)
+    param = impl.full(35, 0.0)
+    param.grad = torch.full((1,), 8.0, device=impl.device).expand(35)
+    optimizer = impl.make("SGD", [param], lr=1.0, fused=True, zero_grads=zero_grads)
+    optimizer.grad_scale = torch.tensor(4.0, device=impl.device)
+    optimizer.step()
+    assert (param.tolist(), param.grad.tolist()) == ([-2] * 35, [0 if zero_grads else 2] * 35)

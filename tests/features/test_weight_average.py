@@ -165,10 +165,29 @@ def test_a_bad_decay_is_refused(decay):
 def test_without_the_option_there_is_no_average():
     optimizer = FOREACH.make("SGD", [FOREACH.param(1)])
     assert optimizer.ema_decay is None
+    optimizer.ema_decay = "a subclass's own"
+    assert optimizer.ema_decay == "a subclass's own"
     for action in (
         optimizer.get_averaged_weights,
         optimizer.averaged_weights,
-        lambda: setattr(optimizer, "ema_decay", 0.5),
     ):
         with pytest.raises(RuntimeError, match="constructed with ema_decay"):
             action()
+
+
+def test_a_param_group_cannot_set_it():
+    with pytest.warns(UserWarning, match="ema_decay applies to the whole optimizer"):
+        FOREACH.make("SGD", [{"params": [FOREACH.param(1)], "ema_decay": 0.5}])
+
+
+def test_an_open_autocast_region_sees_the_swap():
+    layer = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(layer.weight)
+    layer.weight.grad = torch.ones(1, 1)
+    optimizer = FOREACH.make("SGD", layer.parameters(), lr=1.0, ema_decay=0.5)
+    optimizer.step()
+    with torch.autocast("cpu"):
+        before = layer(torch.ones(1))
+        with optimizer.averaged_weights():
+            inside = layer(torch.ones(1))
+        assert [before, inside, layer(torch.ones(1))] == [0, 0.5, 0]

@@ -216,3 +216,15 @@ def test_a_master_that_cannot_be_kept_is_reported(impl, dtype, way):
             optimizer = impl.make("AdamW", [param], master_weights=way != "no option")
             optimizer.load_state_dict(saved)
     assert key not in optimizer.state[param]
+
+
+def test_a_master_reaches_a_stateless_optimizer_that_has_already_stepped(impl):
+    narrow, wide = impl.full(3, 1.0, torch.bfloat16), impl.full(3, 1.0)
+    source, optimizer = (
+        impl.make("SGD", [p], lr=0.0, momentum=0, master_weights=True) for p in (narrow, wide)
+    )
+    source.set_master_weights([torch.full_like(wide, 1 + 2.0**-12)])
+    impl.train(optimizer, [wide], 1)
+    optimizer.load_state_dict(source.state_dict())
+    optimizer.step()
+    assert wide.tolist() == [1 + 2.0**-12] * 3

@@ -93,7 +93,9 @@ def test_both_fields_are_rounded_without_bias(impl, ratio):
 
 
 STREAMS = {
-    "drifting": lambda step, base: 0.3 * (base * 6 + step / 300).sin() + torch.randn_like(base),
+    "drifting": lambda step, base: (
+        0.3 * (base + (base.flip(0) * 6 + step / 300).sin()) + torch.randn_like(base)
+    ),
     "heavy-tailed": lambda step, base: torch.distributions.StudentT(2.0).sample(base.shape).clamp(-1e3, 1e3),
     "rare": lambda step, base: torch.randn_like(base) * (torch.rand_like(base) < 0.01),
     "periodic": lambda step, base: (torch.randn_like(base) + 0.3) * (step % 89 == 0),
@@ -213,7 +215,8 @@ def test_state_that_a_library_writes_in_is_converted(impl, written, bits):
     loaded.load_state_dict(through_file(source.state_dict()))
     live.step()
     loaded.step()
-    assert_same_bits(everything(live), everything(loaded))
+    assert_same_bits(moments(live), moments(loaded))
+    assert live.state[params[0]].keys() == loaded.state[params[0]].keys()
 
 
 def test_rows_of_every_state_tensor_can_be_reordered_and_pruned(impl):

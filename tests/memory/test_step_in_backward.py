@@ -220,3 +220,20 @@ def test_steps_and_blocks_can_alternate_but_not_nest():
         FOREACH.train(optimizer, [param], 1)
     assert optimizer.state[param]["step"] == 2
     assert not hasattr(optimizer, "_step_supports_amp_scaling")
+
+
+def test_zero_grads_spares_a_gradient_that_backward_still_needs(impl):
+    weight, shift = impl.full(200, 1.0), impl.full(200, 1.0)
+    optimizer = impl.make("SGD", [weight, shift], lr=9.0, zero_grads=True)
+    with optimizer.step_in_backward():
+        optimizer.param_groups[0]["lr"] = 0.25
+        ((weight.unsqueeze(0) * 2 + shift.unsqueeze(0)) * torch.ones_like(weight)).sum().backward()
+    assert (weight.unique().tolist(), shift.unique().tolist()) == ([0.5], [0.75])
+
+
+def test_parameters_that_are_cut_from_one_tensor(impl):
+    first, second = map(nn.Parameter, torch.ones(400, device=impl.device).chunk(2))
+    optimizer = impl.make("SGD", [first, second], lr=0.25)
+    with optimizer.step_in_backward():
+        (first.square() * second).sum().backward()
+    assert (first.unique().tolist(), second.unique().tolist()) == ([0.5], [0.75])

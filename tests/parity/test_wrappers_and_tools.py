@@ -1,5 +1,6 @@
 """What wrappers, tracers, threads and unusual parameters do to an optimizer."""
 
+import copy
 import gc
 import json
 import sys
@@ -8,7 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_agrees, assert_close, assert_same_bits, clones, everything, refused, through_file
+from support import (
+    FOREACH,
+    assert_agrees,
+    assert_close,
+    assert_same_bits,
+    clones,
+    everything,
+    params_of,
+    refused,
+    through_file,
+)
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -304,3 +315,28 @@ def test_a_refusal_is_repeated_until_its_cause_is_gone(impl):
     for _ in range(2):
         with refused(optimizer, RuntimeError, "same memory"):
             optimizer.step()
+
+
+def test_live_state_from_inference_mode_is_refused_before_any_write():
+    params = [FOREACH.param(5)]
+    optimizer = FOREACH.make("AdamW", params)
+    FOREACH.train(optimizer, params, 1)
+    with torch.inference_mode():
+        optimizer.state[params[0]]["exp_avg_sq"] = torch.ones(5)
+    with refused(optimizer, RuntimeError, "exp_avg_sq was made in inference mode"):
+        optimizer.step()
+
+
+def test_a_subclass_may_copy_all_its_attributes(impl):
+    class Whole(torch_ext_optim.Adam):
+        def __getstate__(self):
+            return vars(self)
+
+    original = Whole([impl.param(5)], max_grad_norm=0.1, **impl.flags)
+    impl.train(original, params_of(original), 1)
+    results = []
+    for optimizer in (copy.deepcopy(original), original):
+        torch.manual_seed(1)
+        impl.train(optimizer, params_of(optimizer), 1)
+        results.append(everything(optimizer))
+    assert_same_bits(*results)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import CUDA, ROOT, needs_triton
+from support import CUDA, ROOT, internals, needs_triton
 
 from torch_ext_optim.bench import __main__ as command_line
 from torch_ext_optim.bench import suites
@@ -197,7 +197,7 @@ def test_each_tuned_step_uses_the_setting_that_it_tunes(tune):
 @pytest.mark.slow
 @needs_triton
 def test_the_tuning_stage(tmp_path, monkeypatch):
-    from torch_ext_optim._backends.triton import settings
+    settings = internals.triton_backend("settings")
 
     before = settings.SETTINGS_FILE.read_text()
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)

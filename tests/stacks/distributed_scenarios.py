@@ -182,7 +182,7 @@ def in_backward(impl, folder):
     options = {"stochastic_rounding": True, "state_bits": 8, "ema_decay": 0.5}
 
     def sharded(model):
-        for module in (model[0], model[2], model):
+        for module in (model[2], model):
             fully_shard(module, mesh=mesh)
         return model
 
@@ -202,7 +202,14 @@ def in_backward(impl, folder):
             ordinary.zero_grad()
         assert_same_bits(outcome(early), outcome(ordinary))
         assert_same_on_every_rank([tensor.tolist() for tensor in outcome(early)])
+        inputs = torch.ones(3, device=impl.device, dtype=torch.bfloat16)
+        with torch.no_grad():
+            raw = models[0](inputs)  # FSDP2 now holds whole copies of the root's weights.
+            with early.averaged_weights():
+                assert models[0](inputs) != raw
+            assert models[0](inputs) == raw
         with early.averaged_weights():
+            models[0].state_dict()
             averages = gathered(early.get_averaged_weights())
             assert_same_bits(gathered(models[0].parameters()), [average.bfloat16() for average in averages])
 

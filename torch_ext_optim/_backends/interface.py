@@ -30,6 +30,7 @@ class BatchKind(NamedTuple):
     reads_counts: bool  # Whether the host may read the counts, and so whether to skip.
     addressable: bool  # Whether the operands, sparse gradients aside, are ordinary memory.
     regular: bool  # Whether they also fill one run of it, in one order.
+    dense_grads: bool  # Otherwise one memory location may be several of a gradient's elements.
     has_wrappers: bool
     unwrapped: bool  # Whether the operands are views or copies of the user's tensors.
     intercepted: bool

@@ -1,5 +1,6 @@
 """What SGD, Adam and AdamW share: the bridge from `torch.optim.Optimizer` to the step."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -24,6 +25,8 @@ from .._torch_private import disable_dynamo
 from . import averaging, checkpoint, in_backward, master_weights, requests, wrappers
 
 _PICKLE_KEY = "torch_ext_optim"
+# Version 0.1 let programs keep keys of these names in their param groups.
+_ONCE_FREE_NAMES = ("stochastic_rounding", "state_bits", "ema_decay")
 
 
 @dataclass
@@ -84,7 +87,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         for name, value in options.by_name().items():
             # ZeroRedundancyOptimizer copies the constructor's arguments into every group.
             if name in group and group[name] != value:
-                raise ValueError(f"{name} applies to the whole optimizer, so a param group cannot set it")
+                message = f"{name} applies to the whole optimizer, so a param group cannot set it"
+                if name not in _ONCE_FREE_NAMES:
+                    raise ValueError(message)
+                warnings.warn(message, stacklevel=3)
         if group.get("differentiable"):
             conflicts = options.in_use() + (['backend="triton"'] if options.backend == "triton" else [])
             if conflicts:
@@ -133,12 +139,15 @@ class FusedOptimizer(torch.optim.Optimizer):
     @property
     def ema_decay(self) -> float | None:
         """The decay of the weight average, or None if there is none. It can be set between steps."""
-        return self._driver.ema_decay
+        decay = self._driver.ema_decay if hasattr(self, "_driver") else None
+        return vars(self).get("ema_decay") if decay is None else decay
 
     @ema_decay.setter
     def ema_decay(self, decay: float) -> None:
-        self._require_average("Setting ema_decay")
-        self._driver.ema_decay = read_ema_decay(decay)
+        if hasattr(self, "_driver") and self._driver.ema_decay is not None:
+            self._driver.ema_decay = read_ema_decay(decay)
+        else:  # Without the option, the name is free for a subclass that keeps an average of its own.
+            vars(self)["ema_decay"] = decay
 
     def explain(self) -> list[Route]:
         """For each parameter: its `name`, the `path` that a step would now take for it, and the `reason`."""
@@ -281,7 +290,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         if self._phase.inside == averaging.BLOCK:
             self._refuse_inside("Copying or pickling the optimizer")
-        options = self._driver.options.by_name() | {"ema_decay": self.ema_decay}
+        options = self._driver.options.by_name() | {"ema_decay": self._driver.ema_decay}
         own = {"options": options, "skipped_steps": self.skipped_steps}
         if self.shard_group is not None:
             own["shard_group"] = _Shared(self.shard_group)

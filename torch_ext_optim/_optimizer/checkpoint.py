@@ -14,7 +14,7 @@ from .._state.completion import apply_changes, recoded_moments
 from .._state.counts import count_dtype, is_shared
 from .._state.formats import Slot
 from .._state.masters import lost_master_warning, stray_masters
-from .._state.parameter import check_like_param, check_saved
+from .._state.parameter import check_saved
 from .._state.slots import ADDED_KEYS, AVERAGE, COUNT, State, Storage, storage_for
 from .._tensors.memory_layout import is_addressable, is_dense, is_wrapper, same_order
 from .._tensors.unwrap import local
@@ -172,7 +172,6 @@ def _convert(state: Mapping[str, Any], param: Tensor, storage: Storage, state_ke
     }
     for key, value in state.items():
         if key in slots and key not in converted and isinstance(value, Tensor):
-            check_like_param(key, value, param)
             converted[key] = _laid_out_like(param, value, slots[key].dtype or param.dtype)
     count = state.get(COUNT)
     if storage.saves_count and count is not None:
@@ -191,6 +190,11 @@ def _laid_out_like(param: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
     if value.layout is not torch.strided:
         value = value.to_dense()
     # State in another order than its parameter would keep that parameter off the fast path.
-    if is_addressable(param) and is_dense(param) and not same_order(param, value):
+    if (
+        is_addressable(param)
+        and value.shape == param.shape
+        and is_dense(param)
+        and not same_order(param, value)
+    ):
         return torch.empty_like(param, dtype=dtype).copy_(value)
     return value.to(param.device, dtype, copy=value.is_inference())

@@ -5,13 +5,15 @@ import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from .._tensors.memory_layout import extent, is_addressable
+from .._step.request import Groups
+from .._tensors.memory_layout import is_addressable
 from .._tensors.overlap import address_reader, overlapping_runs
 from .._tensors.unwrap import is_dtensor, local
 from .._torch_private import as_one_step, disable_dynamo
@@ -63,8 +65,11 @@ def return_to_steps(optimizer: "FusedOptimizer", scaled: bool) -> None:
 
 def _steppable_early(params: list[Tensor]) -> list[Tensor]:
     """The others wait for the end of the block."""
-    params = [param for param in params if param.requires_grad and param.is_leaf and not is_lazy(param)]
-    params = list({id(param): param for param in params}.values())
+    params = list({id(param): param for param in params if not is_lazy(param)}.values())
+    # Backward may still need a parameter that shares memory, or a version counter, with a stepped one.
+    starts, sizes = zip(*map(_storage_range, map(local, params))) if params else ((), ())
+    shared = {index for run in overlapping_runs(starts, sizes) for index in run}
+    params = [p for index, p in enumerate(params) if p.requires_grad and p.is_leaf and index not in shared]
     if in_process_group() and not all(map(is_dtensor, params)):
         # DDP and FSDP1 reduce a gradient after our hook has seen it, and no mark says that DDP is there.
         warnings.warn(
@@ -72,13 +77,15 @@ def _steppable_early(params: list[Tensor]) -> list[Tensor]:
             "Others may have yet to be reduced, so they are stepped when the block ends.",
             stacklevel=4,
         )
-        params = list(filter(is_dtensor, params))
-    # Backward may still need the memory that one parameter shares with another.
-    shards = [local(param) for param in params]
-    extents = [extent(shard) if is_addressable(shard) else 0 for shard in shards]
-    starts = [address_reader(shard.device)(shard) if size else 0 for shard, size in zip(shards, extents)]
-    shared = {index for run in overlapping_runs(starts, extents) for index in run}
-    return [param for index, param in enumerate(params) if index not in shared]
+        return list(filter(is_dtensor, params))
+    return params
+
+
+def _storage_range(tensor: Tensor) -> tuple[int, int]:
+    if not is_addressable(tensor) or not tensor.numel():
+        return 0, 0
+    start = address_reader(tensor.device)(tensor) - int(tensor.storage_offset()) * tensor.itemsize
+    return start, tensor.untyped_storage().nbytes()
 
 
 @dataclass
@@ -91,13 +98,17 @@ class Buckets:
     def __init__(self, optimizer: "FusedOptimizer") -> None:
         self._optimizer = optimizer
         self.params = requests.all_params(optimizer)
-        self._groups = optimizer._groups()
         self._positions: dict[int, list[int]] = {}  # By id. A parameter may be listed twice.
         for position, param in enumerate(self.params):
             self._positions.setdefault(id(param), []).append(position)
         self._stepped: set[int] = set()
         self._buckets: dict[Hashable, _Bucket] = {}  # A gradient is ready only on the stream that made it.
         self._lock = threading.Lock()  # Each device's hooks run in a thread of their own.
+
+    @cached_property
+    def _groups(self) -> Groups:
+        """Read as late as can be, since the block may set a learning rate before its `backward()`."""
+        return self._optimizer._groups()
 
     @disable_dynamo
     def add(self, param: Tensor) -> None:
@@ -139,7 +150,8 @@ class Buckets:
     def _step(self, positions: set[int]) -> None:
         driver, ordered = self._optimizer._driver, tuple(sorted(positions))
         with driver.lock:
-            driver.step(requests.of_positions(self._optimizer, self._groups, self.params, ordered))
+            request = requests.of_positions(self._optimizer, self._groups, self.params, ordered)
+            driver.step(request, keep_grads=True)  # A gradient may be a view of one that backward needs.
         self._stepped |= positions
         for position in ordered:
             self.params[position].grad = None

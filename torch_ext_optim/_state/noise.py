@@ -45,8 +45,11 @@ def noise_for(sizes: list[int], seeds: list[int], step: float | Tensor, device: 
         step = torch.cat([own.expand(size) for own, size in zip(steps, sizes)])
 
     def draw(stream: int, bits: int) -> Tensor:
-        noise = phases * MIXERS[stream]
-        noise += step * STRIDES[stream] if isinstance(step, Tensor) else wrapped(int(step) * STRIDES[stream])
+        if isinstance(step, Tensor):
+            advance = step * STRIDES[stream]
+        else:
+            advance = torch.full((), wrapped(int(step) * STRIDES[stream]), dtype=torch.int32, device=device)
+        noise = advance.add(phases, alpha=MIXERS[stream])
         return noise.bitwise_right_shift_(32 - bits).bitwise_and_((1 << bits) - 1)
 
     return draw

@@ -23,30 +23,26 @@ class _PackedMoments(Format):
 
     def decode(self, stored: list[Tensor]) -> list[Tensor]:
         word = stored[0].int()
-        square = _square_of(word & 511)
-        code = (word >> 9).bitwise_and_(63).float()
-        mean = square.sqrt().mul_(code).div_(code.mul_(-2).add_(128))
-        mean.view(torch.int32).bitwise_or_(word.bitwise_and_(-0x80000000))
-        return [mean, square]
+        square = (word & 511).bitwise_left_shift_(21).add_(_LEAST_SQUARE_BITS).view(torch.float32)
+        code = (word & 63 * 512).float()  # 512 c
+        mean = square.sqrt().mul_(code).div_(code.sub_(64 * 512).mul_(-2))
+        return [mean.copysign_(stored[0]), square]
 
     def encode(self, values: list[Tensor], draw: Draw) -> list[Tensor]:
         mean, square = (value.float() for value in values)
-        word = square.nan_to_num_(_GREATEST_SQUARE).clamp_(_LEAST_SQUARE, _GREATEST_SQUARE).view(torch.int32)
-        word.add_(draw(1, 21)).sub_(_LEAST_SQUARE_BITS).bitwise_right_shift_(21)
-        sign = (mean.view(torch.int32) >> 16).bitwise_and_(0x8000)
+        square.nan_to_num_(_GREATEST_SQUARE).clamp_(_LEAST_SQUARE, _GREATEST_SQUARE)
+        bits = square.view(torch.int32).add_(draw(1, 21)).bitwise_and_(-(1 << 21))
+        root = square.sqrt()
+        word = bits.sub_(_LEAST_SQUARE_BITS).bitwise_right_shift_(21)
+        word.add_(mean.view(torch.int32) >> 31, alpha=0x8000)
 
         # The levels are 1 / k. Choose between the two around `level`, so that they average to it.
-        level = mean.abs_().div_(_square_of(word).sqrt_()).mul_(1 / 32).add_(1 / 64)
-        level.nan_to_num_(1.0).clamp_(max=1.0)
-        lower = level.reciprocal().floor_()
+        level = mean.abs_().div_(root).add_(0.5).mul_(1 / 32).nan_to_num_(1.0).clamp_(max=1.0)
+        lower = torch.reciprocal(level, out=root).floor_()
         chance = level.mul_(lower + 1).sub_(1).mul_(lower)
         takes_lower = chance.mul_(1 << 23).gt_(draw(0, 23))
-        code = takes_lower.sub_(lower).add_(63).clamp_(min=0).int()
-        return [word.add_(code, alpha=512).bitwise_or_(sign).to(torch.int16)]
-
-
-def _square_of(code: Tensor) -> Tensor:
-    return (code << 21).add_(_LEAST_SQUARE_BITS).view(torch.float32)
+        code = takes_lower.sub_(lower).add_(63).clamp_(min=0)
+        return [word.add_(code.int(), alpha=512)]
 
 
 PACKED_MOMENTS = _PackedMoments()

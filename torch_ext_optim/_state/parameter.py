@@ -100,6 +100,13 @@ def checked_tensors(
     return tensors
 
 
+def check_writable(tensors: Mapping[str, Tensor]) -> None:
+    """Tensor ops would refuse these only halfway through the update."""
+    for name, tensor in tensors.items():
+        if name != GRAD and tensor.is_inference() and not torch.is_inference_mode_enabled():
+            raise TensorMismatch(f"{name} was made in inference mode, and is read-only outside it")
+
+
 def irregularity(tensors: Mapping[str, Tensor], storage: Storage) -> str | None:
     """Why one flat loop over raw memory cannot update these tensors, if it cannot."""
     param = tensors[WEIGHT]

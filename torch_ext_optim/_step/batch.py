@@ -1,7 +1,7 @@
 """Parameters that one runner updates together."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -28,7 +28,8 @@ class Batch:
         self.kind, self._fetcher = known.kind, known.fetcher
         self.extents = {name: column for (name, _), column in zip(self.kind.dtypes, zip(*extents))}
         # A new key, such as another format's, sends a parameter through the full check again.
-        self._state_sizes = list(map(len, self.pick(request.states))) if self._fetcher.keys else None
+        self._state_sizes = list(map(operator.length_hint, self.pick(request.states)))  # 0 for None.
+        self._size_of: Callable[[Any], int] = len if self._fetcher.keys else operator.length_hint
         self._address_of = address_reader(self.kind.device)
         self.addresses = Addresses({}, [])
         stochastic = self.kind.storage.stochastic
@@ -45,7 +46,7 @@ class Batch:
         pick = self.pick
         params, states = pick(request.params), pick(request.states)
         try:
-            if self._state_sizes and list(map(len, states)) != self._state_sizes:
+            if list(map(self._size_of, states)) != self._state_sizes:
                 return None
             if self.kind.unwrapped and tuple(map(wrapping, params)) != self._wrappings:
                 return None
@@ -78,7 +79,7 @@ class Batch:
     def _refuse_freed(
         self, name: str, tensors: list[Any], moved: list[bool] | None, request: Request
     ) -> None:
-        """Storage cannot shrink and keep its address."""
+        """Resizing a storage moves it, so only the tensors that have moved are looked at."""
         rows = self.rows
         extents: Sequence[int] = self.extents[name]
         if moved and not all(moved):

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
@@ -36,11 +37,15 @@ class Driver:
         self._router = Router(options)
         self._planner = Planner(options, self._router)
 
-    def step(self, request: Request, scaling: Scaling = NO_SCALING) -> None:
-        with torch.set_grad_enabled(False), without_autocast():
-            self._step(request, scaling)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A subclass may copy its whole `__dict__`. Locks and tables stay behind."""
+        return Driver, (self.options,), {"ema_decay": self.ema_decay, "monitor": self.monitor}
 
-    def _step(self, given: Request, scaling: Scaling) -> None:
+    def step(self, request: Request, scaling: Scaling = NO_SCALING, keep_grads: bool = False) -> None:
+        with torch.set_grad_enabled(False), without_autocast():
+            self._step(request, scaling, keep_grads)
+
+    def _step(self, given: Request, scaling: Scaling, keep_grads: bool) -> None:
         options, monitor, hypers = self.options, self.monitor, given.groups.hypers
         intercepted, captured = ops_are_intercepted(), graph_capture.capturing_device()
         # Tensors made under interception may be fakes, and a captured table is empty until a replay.
@@ -52,7 +57,9 @@ class Driver:
             # Before planning, which each rank does in its own time: these collectives must match up.
             request = _with_grads_placed(given)
             gathered = plan.gather(request) if plan and plan.unwrapped else None
-        wanted: GradWrite = "zero" if options.zero_grads else "keep" if scaling.scale is None else "unscale"
+        wanted: GradWrite = "keep" if scaling.scale is None else "unscale"
+        if options.zero_grads and not keep_grads:
+            wanted = "zero"
         monitored = options.needs_norm or scaling is not NO_SCALING
 
         growing = None

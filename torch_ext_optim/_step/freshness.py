@@ -23,7 +23,9 @@ TensorCheck = Callable[..., bool]
 
 
 def tensor_check(tensors: Sequence[Tensor]) -> TensorCheck:
-    guard = _torch_private.tensor_guard(tensors) if all(map(is_addressable, tensors)) else None
+    # The guard never passes a tensor that it is given twice.
+    suits_guard = all(map(is_addressable, tensors)) and len(set(map(id, tensors))) == len(tensors)
+    guard = _torch_private.tensor_guard(tensors) if suits_guard else None
     if guard:
         return guard
     expected = list(map(_signature, tensors))
@@ -67,9 +69,12 @@ class Fetcher:
             return operands
         kind = self._kind
         if self._has_private_count:
-            keep = not kind.intercepted and not graph_capture.capturing_device()
+            captured = graph_capture.capturing_device()
+            keep = not kind.intercepted and not captured
             buffers = operands[kind.storage.state_slots[0].key]
             operands[PRIVATE_COUNT] = [private_count(buffer, kind.count_device, keep) for buffer in buffers]
+            if captured:
+                graph_capture.keep_for_replays(operands[PRIVATE_COUNT])
         if kind.unwrapped:
             for name, tensors in operands.items():
                 if name not in (COUNT, PRIVATE_COUNT):

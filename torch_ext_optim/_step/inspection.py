@@ -15,9 +15,9 @@ from .._routing import Path
 from .._state.completion import apply_changes, missing_slots
 from .._state.counts import is_shared, usable_count
 from .._state.masters import stray_masters
-from .._state.parameter import check_parameter, checked_tensors, irregularity
+from .._state.parameter import check_parameter, check_writable, checked_tensors, irregularity
 from .._state.slots import COUNT, GRAD, PRIVATE_COUNT, WEIGHT, State, Storage, storage_for
-from .._tensors.memory_layout import Form, extent, form_of, is_addressable
+from .._tensors.memory_layout import Form, extent, form_of, is_addressable, is_dense
 from .._tensors.sharding import first_element, sharding_of
 from .._tensors.unwrap import needs_unwrapping
 from . import routing
@@ -71,6 +71,7 @@ class Inspector:
         self._kinds: dict[BatchKind, KnownKind] = {}
         # A `Placement` is the verdict on a parameter that has no state yet.
         self._verdicts: dict[Hashable, list[tuple[Fits, CheckedParameter | Placement]]] = {}
+        self._remembered = 0
 
     def check(
         self, setup: GroupSetup, param: Tensor, grad: Tensor, state: State
@@ -102,6 +103,8 @@ class Inspector:
         tensors = checked_tensors(param, grad, state, storage)
         count = state.get(COUNT) if storage.saves_count else None
         path, reason = self._router.route(setup, tensors, storage, count, self._intercepted)
+        if path != "triton":
+            check_writable(tensors | ({COUNT: count} if isinstance(count, Tensor) else {}))
         device = tensors[WEIGHT].device
         on_device = routing.counts_on_device(path, device, setup, storage) and (
             device == _CPU or not is_shared(count)
@@ -144,6 +147,7 @@ class Inspector:
             placement.reads_counts,
             addressable=all(is_addressable(tensor) or tensor.is_sparse for tensor in tensors.values()),
             regular=irregularity(tensors, storage) is None,
+            dense_grads=not tensors[GRAD].is_sparse and is_dense(tensors[GRAD]),
             has_wrappers=any(map(is_opaque, tensors.values())),
             unwrapped=needs_unwrapping(param, grad) or tensors[GRAD] is not grad,
             intercepted=self._intercepted,
@@ -164,8 +168,9 @@ class Inspector:
         )
 
     def _remember(self, key: Hashable, fits: Fits, verdict: CheckedParameter | Placement) -> None:
-        if len(self._verdicts) > _MOST_VERDICTS:
-            self._verdicts.clear()
+        self._remembered += 1
+        if self._remembered > _MOST_VERDICTS:
+            self._verdicts, self._remembered = {}, 1
         self._verdicts.setdefault(key, []).append((fits, verdict))
 
 

@@ -89,10 +89,10 @@ class Plan:
     def can_rewrite_grads(self, request: Request) -> bool:
         """Whether gradients may be rewritten in the same pass that reads them.
 
-        They may not if two share memory, as autograd can leave them, or if a runner is given a copy.
+        They may not if elements share memory, as autograd can leave them, or if a runner is given a copy.
         """
         for batch in self.batches:
-            if not batch.kind.addressable:
+            if not (batch.kind.addressable and batch.kind.dense_grads):
                 return False
             if batch.kind.unwrapped and not all(map(unwraps_to_view, batch.pick(request.grads))):
                 return False

@@ -124,14 +124,15 @@ def _among_tensor_ops(
     all_16_bit = dtype.itemsize == 2 and state_dtypes | {tensor.dtype for tensor in tensors.values()} == {
         dtype
     }
-    if not setup.fused and not (all_16_bit and storage.is_plain):
+    # The op is given widened copies of whatever it cannot take as it is.
+    may_widen = setup.fused or (dtype.itemsize == 2 and storage.stochastic)
+    if not may_widen and not (all_16_bit and storage.is_plain):
         return "foreach", not_triton
     if oddity:
         return "foreach", oddity
     if setup.writes_updates or not rule.has_single_pass(not counts_on_device("aten", device, setup, storage)):
         return "foreach", f"{not_triton}, and ATen has no single-pass op for this rule"
-    # With fused=True, the op is given widened copies of whatever it cannot take as it is.
-    if not aten.is_right(rule, device, arithmetic_dtype(dtype) if setup.fused else dtype):
+    if not aten.is_right(rule, device, arithmetic_dtype(dtype) if may_widen else dtype):
         return "foreach", f"{not_triton}, and ATen's single-pass op is missing or wrong for {dtype} here"
     wish = "fused=True was asked for" if setup.fused else f"ATen's single-pass op is the fastest for {dtype}"
     if setup.fused and device.type == "cpu":

@@ -60,7 +60,7 @@ class TensorOpsRunner(Runner):
         if not kind.addressable:  # A subclass may not support slicing.
             self._limit = None
         elif storage.stochastic and self._limit:  # Several times as many temporaries.
-            self._limit //= 4
+            self._limit //= 2 if self._on_cpu else 4
         uses_pool = self._on_cpu and kind.addressable and not kind.intercepted
         self._pool = Pool(len(members.forms)) if uses_pool else None
 

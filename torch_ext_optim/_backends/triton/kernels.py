@@ -101,7 +101,8 @@ class Kernels:
             GRAD_WRITE=grad_write,
             HINTS=self.settings["hints"],
             BLOCK=block,
-            PART=min(block // 2, 128 * warps),
+            # With AMSGrad and a master, some compilers spill in a tail of four elements a thread.
+            PART=min(block // 2, (64 if len(storage.slots) > 3 else 128) * warps),
         )
 
     def _compile(self, kernel: Any, tables: tuple[torch.dtype, ...], warps: int, **constants: Any) -> Any:
