@@ -9,6 +9,13 @@ from torch import Tensor, nn
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CONTEXT = 64
 TEXT = "\n\n".join(topics.values())  # Python's language reference, which ships with Python.
+# AdamW's options for bf16 weights, by the bytes a parameter of weights, gradients and state.
+MEMORY_MODES: dict[int, dict] = {
+    14: {"master_weights": True},
+    10: {"master_weights": True, "state_bits": 16},
+    8: {"master_weights": True, "state_bits": 8},
+    6: {"stochastic_rounding": True, "state_bits": 8},
+}
 _BYTES = torch.frombuffer(bytearray(TEXT.encode()), dtype=torch.uint8).long()
 
 

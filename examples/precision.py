@@ -1,30 +1,30 @@
-"""Train one model in fp32, in plain bf16 and in bf16 with master weights, and plot the three losses."""
+"""Train one model in fp32, in plain bf16 and in each low-memory mode, and plot the losses."""
 
 import argparse
 import statistics
 from pathlib import Path
 
 import torch
-from language_model import batch, new_model, show_progress
+from language_model import MEMORY_MODES, batch, new_model, show_progress
 from matplotlib.figure import Figure
 
 import torch_ext_optim
 
-# The dtype, whether there are master weights, and the line's style.
+# The dtype, the optimizer's options, and the line's style.
 RUNS = {
-    "fp32": (torch.float32, False, "-"),
-    "bf16": (torch.bfloat16, False, "-"),
-    "bf16, master weights": (torch.bfloat16, True, "--"),
+    "fp32, 16 bytes": (torch.float32, {}, "-"),
+    "plain bf16, 8 bytes": (torch.bfloat16, {}, "-"),
+    "master, 14 bytes": (torch.bfloat16, MEMORY_MODES[14], "--"),
+    "master, 8-bit state, 8 bytes": (torch.bfloat16, MEMORY_MODES[8], "-."),
+    "stochastic, 8-bit state, 6 bytes": (torch.bfloat16, MEMORY_MODES[6], ":"),
 }
 SMOOTHING = 25
 
 
 def train(name: str, steps: int, lr: float) -> list[float]:
-    dtype, master_weights, _ = RUNS[name]
+    dtype, options, _ = RUNS[name]
     model = new_model(dtype)
-    optimizer = torch_ext_optim.AdamW(
-        model.parameters(), lr=lr, master_weights=master_weights, zero_grads=True
-    )
+    optimizer = torch_ext_optim.AdamW(model.parameters(), lr=lr, zero_grads=True, **options)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     losses = []
     for step in range(steps):
@@ -50,7 +50,7 @@ def main() -> None:
     axes = figure.subplots()
     for name, (_, _, style) in RUNS.items():
         losses = train(name, args.steps, args.lr)
-        print(f"{name:22} final loss {losses[-1]:.4f}")
+        print(f"{name:34} final loss {losses[-1]:.4f}")
         axes.plot(losses, style, label=f"{name}: {losses[-1]:.3f}")
     axes.set(xlabel="step", ylabel=f"loss, mean of {SMOOTHING} steps", ylim=(None, losses[len(losses) // 12]))
     axes.legend()

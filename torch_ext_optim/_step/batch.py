@@ -10,10 +10,12 @@ from .._state.noise import seed_of
 from .._state.slots import GRAD
 from .._tensors.memory_layout import first_freed
 from .._tensors.overlap import address_reader
-from .freshness import wrapping
+from .freshness import TensorCheck, list_checks, wrapping
 from .inspection import CheckedParameter
 from .request import Request
 
+_SHORTCUTS_FROM = 8  # Parameters.
+_LARGEST_OFFSET = 1 << 40  # Bytes. No tensor lies further into its storage.
 _call = getattr(operator, "call", lambda function, *args: function(*args))  # It came in Python 3.11.
 
 
@@ -30,6 +32,8 @@ class Batch:
         # A new key, such as another format's, sends a parameter through the full check again.
         self._state_sizes = list(map(operator.length_hint, self.pick(request.states)))  # 0 for None.
         self._size_of: Callable[[Any], int] = len if self._fetcher.keys else operator.length_hint
+        # A check for each list is faster than one for each parameter. A plan that is used again earns them.
+        self._shortcuts: list[TensorCheck] | None = None
         self._address_of = address_reader(self.kind.device)
         self.addresses = Addresses({}, [])
         stochastic = self.kind.storage.stochastic
@@ -53,7 +57,15 @@ class Batch:
             operands = self._fetcher.fetch(params, pick(request.grads), states)
         except (KeyError, TypeError, AttributeError, RuntimeError):  # The full check will name the cause.
             return None
-        return operands if all(map(_call, self._checks, *operands.values())) else None
+        if self._shortcuts and all(
+            check(*tensors) for check, tensors in zip(self._shortcuts, operands.values())
+        ):
+            return operands
+        if not all(map(_call, self._checks, *operands.values())):
+            return None
+        if self._shortcuts is None:
+            self._shortcuts = list_checks(operands) if len(params) >= _SHORTCUTS_FROM else []
+        return operands
 
     def locate(self, operands: Operands, request: Request) -> None:
         """Read every address into `addresses`, and refuse a tensor whose memory is gone."""
@@ -67,9 +79,10 @@ class Batch:
             before = grads if name == GRAD else written.get(name)
             if starts == before:
                 continue
-            self._refuse_freed(
-                name, tensors, list(map(operator.ne, starts, before)) if before else None, request
-            )
+            # Gradients move on most steps. A freed one has only its offset for an address.
+            if name != GRAD or not before or min(starts) < _LARGEST_OFFSET:
+                moved = list(map(operator.ne, starts, before)) if before else None
+                self._refuse_freed(name, tensors, moved, request)
             if name == GRAD:
                 grads = starts
             else:

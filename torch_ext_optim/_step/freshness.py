@@ -32,6 +32,14 @@ def tensor_check(tensors: Sequence[Tensor]) -> TensorCheck:
     return lambda *given: list(map(_signature, given)) == expected
 
 
+def list_checks(operands: Operands) -> list[TensorCheck]:
+    """One for each list, or none if they would be no faster."""
+    if not all(is_addressable(tensors[0]) for tensors in operands.values()):
+        return []
+    guards = list(filter(None, map(_torch_private.tensor_guard, operands.values())))
+    return guards if len(guards) == len(operands) else []
+
+
 def _signature(tensor: Any) -> Hashable:
     if not isinstance(tensor, Tensor):
         return None

@@ -25,10 +25,10 @@ class Conditioning(NamedTuple):
     factor: Scalar | None
     limit: float | None
 
-    def applied(self, grads: Tensors) -> Tensors:
+    def applied(self, ops: ForeachOps, grads: Tensors) -> Tensors:
         """The given ones are left as they are."""
         if self.factor is not None:
-            grads = ForeachOps().scaled(grads, self.factor)
+            grads = ops.scaled(grads, self.factor)
         if self.limit is not None:
             grads = list(torch._foreach_clamp_min(grads, -self.limit))
             torch._foreach_clamp_max_(grads, self.limit)

@@ -3,6 +3,7 @@
 No op's result may depend on which tensors share a list: stepping in buckets must give the same bits.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -14,24 +15,27 @@ from .scratch import Scratch
 FEW = 32  # With no more tensors in a CPU block, a pass over memory costs more than a call for each.
 
 
-def _operand(coefficient: Scalar, tensors: Tensors) -> Any:
-    if not isinstance(coefficient, Tensor):
-        if len(tensors) == 1 or not tensors[0].is_cpu:
-            return coefficient
-        # On a CPU, a float is made into a tensor anew for each op, which costs more than a small op.
-        return torch.full((), coefficient, dtype=tensors[0].dtype, device="cpu")
-    coefficient = coefficient.to(tensors[0].dtype)
-    return coefficient.unbind() if coefficient.dim() else coefficient
+@functools.lru_cache(maxsize=1024)
+def _cpu_scalar(value: float, dtype: torch.dtype) -> Tensor:
+    """A CPU op makes a float into a tensor anew for each tensor, which costs more than a small op."""
+    return torch.full((), value, dtype=dtype, device="cpu")
 
 
 class ForeachOps:
     """A coefficient is a float, a 0-dim tensor, or a vector with one value a tensor."""
 
     def __init__(self, scratch: Scratch | None = None) -> None:
+        """Scratch is given only on a CPU, and only while no op is intercepted."""
         self._scratch = scratch
 
+    def _operand(self, coefficient: Scalar, tensors: Tensors) -> Any:
+        if not isinstance(coefficient, Tensor):
+            return _cpu_scalar(coefficient, tensors[0].dtype) if self._scratch else coefficient
+        coefficient = coefficient.to(tensors[0].dtype)
+        return coefficient.unbind() if coefficient.dim() else coefficient
+
     def scaled(self, tensors: Tensors, factor: Scalar) -> Tensors:
-        return list(torch._foreach_mul(tensors, _operand(factor, tensors)))
+        return list(torch._foreach_mul(tensors, self._operand(factor, tensors)))
 
     def plus_scaled(self, tensors: Tensors, others: Tensors, factor: Scalar) -> Tensors:
         if not isinstance(factor, Tensor):
@@ -41,7 +45,7 @@ class ForeachOps:
     def shifted_roots(self, tensors: Tensors, amount: Scalar) -> Tensors:
         """The result lasts until the next call."""
         if self._scratch is None or not isinstance(amount, float):
-            roots, operand = list(torch._foreach_sqrt(tensors)), _operand(amount, tensors)
+            roots, operand = list(torch._foreach_sqrt(tensors)), self._operand(amount, tensors)
             if isinstance(operand, Tensor):
                 torch._foreach_add_(roots, operand, alpha=1.0)  # Without alpha, torch reads it as a number.
             else:
@@ -55,11 +59,11 @@ class ForeachOps:
         else:  # Together they are large enough for all threads.
             torch._foreach_copy_(views, tensors)
             whole.sqrt_()
-        whole.add_(amount)
+        whole.add_(_cpu_scalar(amount, whole.dtype))
         return views
 
     def scale_(self, tensors: Tensors, factor: Scalar) -> None:
-        torch._foreach_mul_(tensors, _operand(factor, tensors))
+        torch._foreach_mul_(tensors, self._operand(factor, tensors))
 
     def add_scaled_(self, tensors: Tensors, others: Tensors, factor: Scalar) -> None:
         if not isinstance(factor, Tensor):

@@ -28,7 +28,7 @@ from .step_counts import Cohort, StepCounts
 from .working_copies import WorkingCopies
 
 DEVICE_BLOCK = 1 << 25
-_NO_SCRATCH = ForeachOps()
+_ALL = slice(None)
 
 
 class Context(NamedTuple):
@@ -61,6 +61,7 @@ class TensorOpsRunner(Runner):
             self._limit = None
         elif storage.stochastic and self._limit:  # Several times as many temporaries.
             self._limit //= 2 if self._on_cpu else 4
+        self._size = sum(form.size for form in members.forms)
         uses_pool = self._on_cpu and kind.addressable and not kind.intercepted
         self._pool = Pool(len(members.forms)) if uses_pool else None
 
@@ -137,7 +138,8 @@ class TensorOpsRunner(Runner):
     ) -> None:
         in_place = self._can_work_in_place and context.skip is None
         update = self._update_in_place if in_place else self._update_through_copies
-        for block in blocks(operands, forms, self._limit):
+        fits = self._limit is None or self._size <= self._limit
+        for block in [Block(_ALL, operands, forms)] if fits else blocks(operands, forms, self._limit):
             update(block, cohort if block.forms is forms else _part(cohort, block.rows), hyper, context)
             write_grads(block.operands[GRAD], context.controls)
 
@@ -145,22 +147,23 @@ class TensorOpsRunner(Runner):
         operands = block.operands
         weights, grads = operands[WEIGHT], operands[GRAD]
         room = Scratch(weights, block.forms, self._pool) if self._pool else None
-        if context.conditioning and room and (len(grads) > FEW):
+        ops = ForeachOps(room)
+        if context.conditioning and room and len(grads) > FEW:
             whole, grads = room.load(GRAD, grads, self._arithmetic)
             context.conditioning.apply_(whole)
         elif context.conditioning:
-            grads = context.conditioning.applied(grads)
+            grads = context.conditioning.applied(ops, grads)
         states = [operands[key] for key in self._storage.rule.states]
-        self._apply(ForeachOps(room), weights, grads, states, hyper, cohort.step)
+        self._apply(ops, weights, grads, states, hyper, cohort.step)
         if AVERAGE in operands:
-            _NO_SCRATCH.lerp_(operands[AVERAGE], weights, 1 - context.controls.ema_decay)
+            ops.lerp_(operands[AVERAGE], weights, 1 - context.controls.ema_decay)
 
     def _update_through_copies(self, block: Block, cohort: Cohort, hyper: Hyper, context: Context) -> None:
         """Widen, compute, and round once on the way back."""
         storage, count = self._storage, cohort.step
         room = Scratch(block.operands[WEIGHT], block.forms, self._pool)
         copies = WorkingCopies(block.operands, storage, room, self._arithmetic, context.skip)
-        ops = ForeachOps(room) if self._pool else _NO_SCRATCH
+        ops = ForeachOps(room if self._pool else None)
 
         def as_list(whole: Tensor) -> Tensors:
             # ATen rounds a tensor's last elements differently, which must not depend on its neighbours.

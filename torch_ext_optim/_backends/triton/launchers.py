@@ -35,11 +35,12 @@ class Launcher:
         """What `launch` takes. It serves every launcher of this device."""
         import numpy as np  # The interpreter runs on it, and it would report each inf and NaN.
 
-        keywords = variant.constants | variant.options
+        keywords = variant.constants | {"warmup": False}
 
+        @np.errstate(all="ignore")
         def run(programs: int, args: tuple[Any, ...]) -> None:
-            with self._interpreter_lock, np.errstate(all="ignore"):
-                variant.kernel.run(*args, grid=(programs,), warmup=False, **keywords)
+            with self._interpreter_lock:
+                variant.kernel.run(*args, grid=(programs,), **keywords)
 
         return run
 
