@@ -19,7 +19,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
     """`torch.optim.Adam`, with the same arguments and checkpoints, and these besides:
 
     Args:
-        backend: "auto" is Triton on CUDA and foreach elsewhere. "triton" and "foreach" force one.
+        backend: "auto" is Triton on CUDA and torch's ops elsewhere. "triton" and "foreach" force one.
         max_grad_norm: clip the global gradient norm as `clip_grad_norm_` does, leaving `.grad` alone.
         max_grad_value: clamp each gradient element as `clip_grad_value_` does, after any norm clipping.
         skip_nonfinite: change nothing on a step with an inf or NaN gradient.

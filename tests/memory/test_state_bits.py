@@ -134,6 +134,10 @@ def accumulated_errors(side, bits, size=512):
 @pytest.mark.parametrize(("bits", "limit"), [(8, 0.25), (16, 0.05)])
 def test_two_thousand_steps_follow_fp32(side, bits, limit):
     results = accumulated_errors(side, bits)
+    print(
+        *(f"{name}: {error:.1%}, largest step {largest:.2f}" for name, (error, largest) in results.items()),
+        sep="\n",
+    )
     assert all(error < limit and largest <= 1.5 for error, largest in results.values()), results
 
 
