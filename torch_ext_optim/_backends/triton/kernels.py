@@ -80,6 +80,8 @@ class Kernels:
         block, warps = self.settings["block"], self.settings["warps"]
         load_weight, store_weight = FORMATS[storage.weight_format.name]
         load_states, store_states = FORMATS[storage.state_format.name]
+        # With this many values alive, some compilers spill if a thread takes four elements of a tail.
+        tail_elements = 2 if len(storage.slots) + storage.stochastic > 3 else 4
         return self._compile(
             update_kernel,
             (torch.int64, torch.int32, torch.int64, self.arithmetic),
@@ -101,8 +103,7 @@ class Kernels:
             GRAD_WRITE=grad_write,
             HINTS=self.settings["hints"],
             BLOCK=block,
-            # With AMSGrad and a master, some compilers spill in a tail of four elements a thread.
-            PART=min(block // 2, (64 if len(storage.slots) > 3 else 128) * warps),
+            PART=min(block // 2, 32 * warps * tail_elements),
         )
 
     def _compile(self, kernel: Any, tables: tuple[torch.dtype, ...], warps: int, **constants: Any) -> Any:
