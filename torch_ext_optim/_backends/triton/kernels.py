@@ -16,7 +16,7 @@ from ...triton_kernels.tables import owners_kernel
 from ...triton_kernels.update import update_kernel
 from ..interface import BatchKind, CompileError, GradWrite
 from . import launchers
-from .settings import SETTINGS, update_settings
+from .settings import SETTINGS, settings_key, update_settings
 
 OWNERS_BLOCK = 256
 PREPARE_BLOCK = 32
@@ -80,12 +80,13 @@ class Kernels:
         block, warps = self.settings["block"], self.settings["warps"]
         load_weight, store_weight = FORMATS[storage.weight_format.name]
         load_states, store_states = FORMATS[storage.state_format.name]
-        # With this many values alive, some compilers spill if a thread takes four elements of a tail.
-        tail_elements = 2 if len(storage.slots) + storage.stochastic > 3 else 4
+        # With many values alive, ptxas may spill a few to fit one more block on an SM. A limit stops that.
+        is_crowded = settings_key(self.kind) == "mixed" and len(storage.slots) + 2 * storage.stochastic > 3
         return self._compile(
             update_kernel,
             (torch.int64, torch.int32, torch.int64, self.arithmetic),
             warps,
+            {"maxnreg": 128} if is_crowded and not torch.version.hip else {},
             APPLY=self._rule.apply,
             EXACT=storage.state_format.needs_exact_arithmetic,
             LOAD_WEIGHT=load_weight,
@@ -103,16 +104,23 @@ class Kernels:
             GRAD_WRITE=grad_write,
             HINTS=self.settings["hints"],
             BLOCK=block,
-            PART=min(block // 2, 32 * warps * tail_elements),
+            PART=min(block // 2, 128 * warps),
         )
 
-    def _compile(self, kernel: Any, tables: tuple[torch.dtype, ...], warps: int, **constants: Any) -> Any:
+    def _compile(
+        self,
+        kernel: Any,
+        tables: tuple[torch.dtype, ...],
+        warps: int,
+        extra: dict[str, Any] | None = None,
+        **constants: Any,
+    ) -> Any:
         """A kernel takes its tables, then integers, then constants."""
         integers = (0,) * (len(kernel.arg_names) - len(tables) - len(constants))
         # Without contraction, a weight gets the same bits from every variant and at every alignment.
         # The noise overflows on purpose.
         options = {"num_warps": warps, "enable_fp_fusion": False, "sanitize_overflow": False}
-        variant = launchers.Variant(kernel, tables + integers, constants, options)
+        variant = launchers.Variant(kernel, tables + integers, constants, options | (extra or {}))
         try:
             return self.new_launcher(self.kind.device).compile(variant)
         except Exception as error:  # No C compiler, no Python.h, a read-only cache, an old GPU...

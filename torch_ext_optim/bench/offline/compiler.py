@@ -40,8 +40,10 @@ class _AbsentGpu:
 
 def compile_for(target: str, launch: Launch) -> Any:
     """Exactly what the launch would compile to on that GPU. Needs a process without TRITON_INTERPRET."""
+    is_amd = TARGETS[target].backend == "hip"  # A ROCm build of torch would not have passed `maxnreg`.
+    keywords = {name: value for name, value in launch.keywords.items() if name != "maxnreg" or not is_amd}
     with mock.patch.object(triton.runtime.driver, "_active", _AbsentGpu(target)):
-        return launch.kernel.warmup(*launch.signature, grid=(1,), **launch.keywords)
+        return launch.kernel.warmup(*launch.signature, grid=(1,), **keywords)
 
 
 @dataclass
