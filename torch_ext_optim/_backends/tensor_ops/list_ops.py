@@ -15,7 +15,7 @@ from .scratch import Scratch
 FEW = 32  # With no more tensors in a CPU block, a pass over memory costs more than a call for each.
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=32)
 def _cpu_scalar(value: float, dtype: torch.dtype) -> Tensor:
     """A CPU op makes a float into a tensor anew for each tensor, which costs more than a small op."""
     return torch.full((), value, dtype=dtype, device="cpu")
