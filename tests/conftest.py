@@ -17,6 +17,22 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# An interpreted step takes tens of milliseconds, so a quick run has only these tests of the kernels.
+QUICK_IN_THE_INTERPRETER = {
+    "test_one_step_is_one_update",
+    "test_released_checkpoints_still_load",
+    "test_the_bias_correction_late_in_a_run",
+    "test_the_second_moment_is_of_the_clipped_gradient",
+    "test_a_skipped_first_step_leaves_the_next_one_first",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "interpreted" in item.name and item.originalname not in QUICK_IN_THE_INTERPRETER:
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(autouse=True)
 def seed():

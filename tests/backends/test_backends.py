@@ -148,6 +148,7 @@ def test_a_demanded_triton_raises_when_compiling_fails(broken_compiler, kind):
         TRITON.train(optimizer, params)
 
 
+@pytest.mark.slow
 def test_without_triton():
     script = f"""
 import sys; sys.modules["triton"] = None
@@ -164,6 +165,7 @@ print(param.tolist())
     assert run_python("-c", script).strip() == "[0.5, 0.5]"
 
 
+@pytest.mark.slow
 @needs_triton
 def test_triton_refuses_cpu_tensors_outside_the_interpreter():
     script = """

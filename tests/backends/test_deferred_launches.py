@@ -84,6 +84,7 @@ def make(name, params, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])
 @pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "every-option"])
 def test_the_host_may_run_far_ahead(device, name, options):
@@ -118,6 +119,7 @@ def test_a_schedule_causes_no_upload(device):
     assert device.uploads == uploads
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])
 @pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "every-option"])
 @pytest.mark.parametrize("reload_first", [False, True])

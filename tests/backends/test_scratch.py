@@ -74,6 +74,7 @@ def test_ever_new_shapes_do_not_grow_the_pool():
         assert 0 < len(kept_scratch(optimizer)) <= 21
 
 
+@pytest.mark.slow
 def test_steady_steps_make_no_views_however_many_tensors(monkeypatch):
     params = [FOREACH.param(2, dtype=torch.bfloat16) for _ in range(10_000)]
     optimizer = FOREACH.make("Adam", params, max_grad_norm=1.0)

@@ -174,6 +174,7 @@ def test_an_expanded_parameter_is_refused(impl, kind):
 HUGE = 2**31 + 4099
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "side", [FOREACH, pytest.param(TRITON, marks=needs_triton)], ids=lambda side: side.name
 )
@@ -205,6 +206,7 @@ def _interpret_the_last_blocks(monkeypatch):
     assert (param[-5000 : 2**31] == 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", [FOREACH, ATEN], ids=lambda side: side.name)
 @pytest.mark.parametrize(
     ("dtype", "options"),

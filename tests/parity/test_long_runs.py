@@ -12,6 +12,7 @@ from torch import nn
 REAL = [FOREACH, ATEN, pytest.param(TRITON, marks=needs_cuda)]  # 10,000 interpreted steps take minutes.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", REAL, ids=lambda side: side.name)
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])
 def test_ten_thousand_steps(side, name):
@@ -68,6 +69,7 @@ def cost_per_tensor(side, count):
     return [cost / count for cost in costs]
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize("side", [FOREACH, ATEN, TRITON], ids=lambda side: side.name)
 def test_ten_thousand_tensors_cost_no_more_each_than_one_thousand(side):

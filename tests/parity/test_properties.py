@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -206,6 +207,7 @@ class UserActions(RuleBasedStateMachine):
             self.agree()
 
 
+@pytest.mark.slow
 def test_user_actions(impl):
     run_state_machine_as_test(
         lambda: UserActions(impl), settings=settings(max_examples=40, stateful_step_count=25)

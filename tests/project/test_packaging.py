@@ -40,6 +40,7 @@ def test_the_public_surface():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installs_and_runs_outside_the_checkout(source, tmp_path):
     # Found and not imported: setuptools fails to import after pip.

@@ -7,6 +7,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole", [False, True], ids=["step", "training-step"])
 @pytest.mark.parametrize("tensor_lr", [False, True])
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])
