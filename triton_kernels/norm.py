@@ -38,8 +38,9 @@ def norm_kernel(
         total = _sum_squares(address, span, GRAD, arithmetic, WIDE)
     else:
         total = _sum_squares(address, span, GRAD, arithmetic, 0)
-    if total == float("inf"):
-        # Finite gradients can overflow fp32 when squared, and must not pass for infinite ones.
+    # Finite gradients can overflow fp32 when squared, and must not pass for infinite ones.
+    can_overflow: tl.constexpr = GRAD.is_fp32() or GRAD.is_bf16()
+    if can_overflow and total == float("inf"):
         total = tl.zeros((), tl.float64)
         for done in range(0, BLOCK, BLOCK // 8):
             part = (start + done, tl.arange(0, BLOCK // 8), remaining - done)
