@@ -17,6 +17,7 @@ from ._options import Backend, Options
 from ._rules import adam as adam_rules
 from ._rules import sgd as sgd_rules
 from ._rules.base import Hyper, Rule
+from ._state.private_counts import follow_ownerless, note_ownerless
 from ._state.slots import COUNT, UPDATE, State
 from ._step.driver import Driver
 from ._step.request import Groups, GroupSetup, Request
@@ -174,12 +175,16 @@ def _step(
             raise ValueError("zero_grads=True would erase updates that are written over the gradients")
     if graph_capture.capturing_device():
         graph_capture.refuse_host_tensors(group)
+    if rule.counting == "private":
+        follow_ownerless(columns[rule.states[0]])
     states: list[State | None] = [dict(zip(columns, row)) for row in zip(*columns.values())]
     states = states or [{} for _ in params]
 
     def adopt(index: int, changes: State) -> None:
         for key, tensor in changes.items():
             columns[key][index] = tensor
+            if options.skip_nonfinite:
+                note_ownerless(tensor)
 
     describe: Callable[[int], str] = "params[{}]".format
     groups = Groups(

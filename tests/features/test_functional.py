@@ -110,3 +110,12 @@ def test_updates_over_the_gradients_are_planned_once(impl):
     with internals.calls_of(internals.planner.Planner, "build") as plans:
         functional.sgd(params, grads, updates=grads, **impl.flags)
     assert plans.call_count == 0
+
+
+def test_a_buffer_that_moves_after_a_skipped_first_step_is_still_new(impl):
+    param, buffers = torch.zeros(3, device=impl.device), [None]
+    for value in (torch.nan, 4.0, 4.0):
+        grads = [torch.full_like(param, value)]
+        call(impl, "SGD", [param], grads, [buffers], lr=1.0, momentum=0.5, skip_nonfinite=True)
+        buffers[0].data = buffers[0].clone()
+    assert param.tolist() == [-8.0] * 3

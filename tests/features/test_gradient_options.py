@@ -1,5 +1,6 @@
 """Clipping, skipping, zeroing and loss scaling equal torch's separate calls."""
 
+import copy
 import itertools
 
 import pytest
@@ -157,6 +158,52 @@ def test_a_skipped_first_step_leaves_the_next_one_first(impl, kind, resume_with)
         return everything(optimizer)
 
     assert_agrees(impl, story)
+
+
+@pytest.mark.parametrize("move", ["data", "entry"])
+@pytest.mark.parametrize("then", ["step", "checkpoint", "copy"])
+def test_a_skipped_first_step_leaves_the_next_one_first_when_state_moves(impl, move, then):
+    def offload(optimizer):
+        for state in optimizer.state.values():
+            if move == "data":
+                state["momentum_buffer"].data = state["momentum_buffer"].clone()
+            else:
+                state["momentum_buffer"] = state["momentum_buffer"].clone()
+
+    def story(side):
+        params = [side.param(9)]
+        optimizer = make(side, "SGD", params, skip_nonfinite=True, dampening=0.5)
+        for _ in range(2):
+            params[0].grad = torch.full_like(params[0], torch.nan)
+            optimizer.step()
+            offload(optimizer)
+        if then == "checkpoint":
+            optimizer.load_state_dict(through_file(optimizer.state_dict()))
+        if then == "copy" and not side.is_truth:
+            optimizer = copy.deepcopy(optimizer)
+            params = optimizer.param_groups[0]["params"]
+        for _ in range(3):
+            side.train(optimizer, params, 1)
+            offload(optimizer)
+        return everything(optimizer)
+
+    assert_agrees(impl, story)
+
+
+@pytest.mark.parametrize(("source", "value"), [("entry", 2.0), ("checkpoint", 2.0), ("checkpoint", 0.0)])
+def test_momentum_that_is_given_after_a_skipped_first_step_is_past_its_first(impl, source, value):
+    param = impl.full(3, 0.0)
+    optimizer = impl.make("SGD", [param], lr=1.0, momentum=0.5, dampening=0.75, skip_nonfinite=True)
+    param.grad = torch.full_like(param, torch.nan)
+    optimizer.step()
+    given = {"momentum_buffer": torch.full_like(param, value)}
+    if source == "entry":
+        optimizer.state[param].update(given)
+    else:
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: given}})
+    param.grad = torch.full_like(param, 4.0)
+    optimizer.step()
+    assert param.tolist() == [-(0.5 * value + 1)] * 3
 
 
 def test_gradients_that_share_memory_are_read_before_they_are_zeroed(impl, kind):

@@ -4,7 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import is_
 from typing import Any, ClassVar, NoReturn
 
@@ -15,7 +15,7 @@ from .._backends import graph_capture
 from .._options import Options, read_ema_decay
 from .._routing import Route
 from .._rules.base import Hyper, Rule, TensorMismatch
-from .._state.counts import without_unstarted
+from .._state.private_counts import MadeBuffers, without_unstarted
 from .._state.slots import State, Storage, storage_for
 from .._step.driver import Driver
 from .._step.request import NO_SCALING, Groups, GroupSetup
@@ -37,6 +37,7 @@ class Phase:
     stepped_in_backward: bool = False  # Since the last `step()`.
     groups: int = 0  # How many there are, unless a wrapper hides some.
     groups_last_step: int = -1
+    made_buffers: MadeBuffers = field(default_factory=MadeBuffers)
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -264,6 +265,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         if self._phase.inside == averaging.BLOCK:
             self._refuse_inside("state_dict()")
+        self._phase.made_buffers.follow(self.state)
         saved = super().state_dict()
         if "state" in saved:  # A hook may have made it anything.
             saved["state"] = without_unstarted(saved["state"])
@@ -294,6 +296,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         own = {"options": options, "skipped_steps": self.skipped_steps}
         if self.shard_group is not None:
             own["shard_group"] = _Shared(self.shard_group)
+        self._phase.made_buffers.follow(self.state)
         started = without_unstarted(self.state)
         state = (
             self.state if all(map(is_, started.values(), self.state.values())) else defaultdict(dict, started)

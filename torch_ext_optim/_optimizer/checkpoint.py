@@ -15,6 +15,7 @@ from .._state.counts import count_dtype, is_shared
 from .._state.formats import Slot
 from .._state.masters import lost_master_warning, stray_masters
 from .._state.parameter import check_saved
+from .._state.private_counts import MadeBuffers
 from .._state.slots import ADDED_KEYS, AVERAGE, COUNT, State, Storage, storage_for
 from .._tensors.memory_layout import is_addressable, is_dense, is_wrapper, same_order
 from .._tensors.unwrap import local
@@ -105,6 +106,7 @@ def accept(optimizer: "FusedOptimizer", state_dict: Mapping[str, Any]) -> Accept
 
 
 def install(optimizer: "FusedOptimizer", held_back: list[tuple[Tensor, State]]) -> None:
+    optimizer._phase.made_buffers = MadeBuffers()
     for param, converted in held_back:
         state = optimizer.state[param]
         if isinstance(state.get(COUNT), Tensor) and COUNT in converted:  # torch has chosen its device.

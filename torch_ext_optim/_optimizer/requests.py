@@ -3,7 +3,7 @@
 from functools import partial
 from itertools import chain, compress, count, repeat
 from operator import attrgetter, is_, is_not
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -12,6 +12,9 @@ from .._backends.interface import picker
 from .._state.completion import apply_changes
 from .._state.slots import State
 from .._step.request import Groups, Request
+
+if TYPE_CHECKING:
+    from .base import FusedOptimizer
 
 _get_grad = attrgetter("grad")
 
@@ -32,7 +35,7 @@ def describe(optimizer: Optimizer, position: int) -> str:
     raise IndexError(position)
 
 
-def of_gradients(optimizer: Optimizer, groups: Groups) -> Request:
+def of_gradients(optimizer: "FusedOptimizer", groups: Groups) -> Request:
     """Every parameter that has a gradient."""
     everyone = all_params(optimizer)
     grads = list(map(_get_grad, everyone))
@@ -43,27 +46,28 @@ def of_gradients(optimizer: Optimizer, groups: Groups) -> Request:
     return _request(optimizer, groups, everyone, positions, pick(everyone), pick(grads))
 
 
-def of_everything(optimizer: Optimizer, groups: Groups) -> Request:
+def of_everything(optimizer: "FusedOptimizer", groups: Groups) -> Request:
     everyone = all_params(optimizer)
     return of_positions(optimizer, groups, everyone, tuple(range(len(everyone))))
 
 
 def of_positions(
-    optimizer: Optimizer, groups: Groups, everyone: list[Tensor], positions: tuple[int, ...]
+    optimizer: "FusedOptimizer", groups: Groups, everyone: list[Tensor], positions: tuple[int, ...]
 ) -> Request:
     params = picker(positions)(everyone)
     return _request(optimizer, groups, everyone, positions, params, list(map(_get_grad, params)))
 
 
 def _request(
-    optimizer: Optimizer,
+    optimizer: "FusedOptimizer",
     groups: Groups,
     everyone: list[Tensor],
     positions: range | tuple[int, ...],
     params: list[Tensor],
     grads: list[Any],
 ) -> Request:
-    state = optimizer.state
+    state, made_buffers = optimizer.state, optimizer._phase.made_buffers
+    made_buffers.follow(state)
     # Hashing a tensor is a Python call, so look-ups are avoided while the state is in parameter order.
     in_order = len(state) == len(params) and all(map(is_, state, params))
     states = list(
@@ -72,5 +76,7 @@ def _request(
 
     def adopt(position: int, changes: State) -> None:
         apply_changes(state.setdefault(everyone[position], {}), changes)
+        if optimizer._driver.options.skip_nonfinite or hasattr(optimizer, "found_inf"):  # It may be skipped.
+            made_buffers.note(everyone[position], changes)
 
     return Request(groups, everyone, positions, params, grads, states, partial(describe, optimizer), adopt)

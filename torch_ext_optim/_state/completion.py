@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from .._tensors.unwrap import local
-from .counts import start_private_count
 from .formats import Slot, halfway
 from .masters import full_weight
 from .packed_moments import PACKED_MOMENTS
+from .private_counts import start_private_count
 from .slots import State, Storage
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import _torch_private
 from .._backends import graph_capture
 from .._backends.interface import BatchKind, Operands
-from .._state.counts import private_count
+from .._state.private_counts import private_count
 from .._state.slots import COUNT, GRAD, PRIVATE_COUNT, WEIGHT
 from .._tensors.memory_layout import is_addressable
 from .._tensors.unwrap import unwrap, unwrap_grad

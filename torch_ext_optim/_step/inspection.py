@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .._backends.interface import BatchKind, MakeRunner
-from .._backends.tensor_ops.scratch import is_opaque
 from .._options import Options
 from .._routing import Path
 from .._state.completion import apply_changes, missing_slots
@@ -17,7 +16,7 @@ from .._state.counts import is_shared, usable_count
 from .._state.masters import stray_masters
 from .._state.parameter import check_parameter, check_writable, checked_tensors, irregularity
 from .._state.slots import COUNT, GRAD, PRIVATE_COUNT, WEIGHT, State, Storage, storage_for
-from .._tensors.memory_layout import Form, extent, form_of, is_addressable, is_dense
+from .._tensors.memory_layout import Form, extent, form_of, is_addressable, is_dense, is_opaque
 from .._tensors.sharding import first_element, sharding_of
 from .._tensors.unwrap import needs_unwrapping
 from . import routing

@@ -9,7 +9,7 @@ from operator import add, ge, mul
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._torch_private import is_transformed, is_zero_tensor
+from .._torch_private import is_fake, is_transformed, is_zero_tensor
 
 _NO_DISPATCH = Tensor.__torch_dispatch__
 
@@ -17,6 +17,11 @@ _NO_DISPATCH = Tensor.__torch_dispatch__
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether a subclass decides what each op on the tensor means."""
     return type(tensor).__torch_dispatch__ is not _NO_DISPATCH
+
+
+def is_opaque(tensor: Tensor) -> bool:
+    """A wrapper such as a quantised weight, of which we ask only that it can be copied to and from."""
+    return is_wrapper(tensor) and not is_fake(tensor)
 
 
 def is_addressable(tensor: Tensor) -> bool:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._tensors.memory_layout import Form, is_wrapper
-from ..._torch_private import is_fake, views_like, without_torch_function
+from ..._tensors.memory_layout import Form, is_opaque
+from ..._torch_private import views_like, without_torch_function
 
 CPU_BLOCK = 1 << 19
 
@@ -50,11 +50,6 @@ class Pool:
             lists = self._by_forms[forms] = {}
             self._rows += len(forms)
         return lists
-
-
-def is_opaque(tensor: Tensor) -> bool:
-    """A wrapper such as a quantised weight, of which we ask only that it can be copied to and from."""
-    return is_wrapper(tensor) and not is_fake(tensor)
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
