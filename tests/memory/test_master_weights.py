@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from support import assert_close, assert_same_bits, clones, everything, for_torch, refused, through_file
+from support import (
+    FOREACH,
+    assert_close,
+    assert_same_bits,
+    clones,
+    everything,
+    for_torch,
+    refused,
+    through_file,
+)
 from torch import nn
 
 dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -228,3 +237,39 @@ def test_a_master_reaches_a_stateless_optimizer_that_has_already_stepped(impl):
     optimizer.load_state_dict(source.state_dict())
     optimizer.step()
     assert wide.tolist() == [1 + 2.0**-12] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("options", [{}, {"ema_decay": 0.5}, {"state_bits": 16}], ids=str)
+def test_a_distributed_checkpoint_resumes_whole_after_masters_were_set(kind, options, tmp_path):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    def start():
+        model = nn.Sequential(nn.Linear(4, 4).bfloat16(), nn.Linear(4, 2))
+        optimizer = FOREACH.make(kind, model.parameters(), master_weights=True, **options)
+        optimizer.set_master_weights([torch.randn(param.shape) for param in model.parameters()])
+        return model, optimizer
+
+    model, saved = start()
+    FOREACH.train(saved, list(model.parameters()))
+    dcp.save(dict(zip("mo", get_state_dict(model, saved))), checkpoint_id=tmp_path)
+    model, resumed = start()
+    state = dict(zip("mo", get_state_dict(model, resumed)))
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_state_dict(model, resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
+    assert_same_bits(everything(resumed), everything(saved))
+
+
+@pytest.mark.parametrize("dampening", [0, 0.5])
+def test_setting_masters_leaves_the_first_step_first(impl, dampening):
+    params = [impl.full(3, 0.0, dtype) for dtype in (torch.bfloat16, torch.float32)]
+    optimizer = impl.make("SGD", params, lr=1.0, dampening=dampening, master_weights=True, ema_decay=0.5)
+    optimizer.set_master_weights([torch.full((3,), 8.0, device=impl.device)] * 2)
+    optimizer.load_state_dict(through_file(optimizer.state_dict()))
+    for param in params:
+        param.grad = torch.full_like(param, 4.0)
+    optimizer.step()
+    assert [weight.tolist() for weight in optimizer.get_master_weights()] == [[4.0] * 3] * 2
+    assert [weight.tolist() for weight in optimizer.get_averaged_weights()] == [[6.0] * 3] * 2

@@ -14,7 +14,7 @@ from .._state.counts import usable_count
 from .._state.formats import halfway
 from .._state.masters import full_weight, stray_masters
 from .._state.parameter import check_like_param
-from .._state.slots import COUNT, State, Storage
+from .._state.slots import AVERAGE, COUNT, State, Storage
 from .._tensors.unwrap import local
 from .requests import describe
 
@@ -34,22 +34,49 @@ def load(optimizer: Optimizer, stored: list[tuple[Tensor, Storage]], weights: li
         except TensorMismatch as mismatch:
             raise ValueError(f"Cannot set {describe(optimizer, position)}: {mismatch}") from None
 
+    was_empty = not optimizer.state
     for (param, storage), weight in zip(stored, weights):
-        if old := optimizer.state.get(param):
-            apply_changes(old, dict.fromkeys(stray_masters(param, old, storage)))
-        master = storage.weight_format.slot
-        if master is None:
+        state = optimizer.state.get(param, {})
+        # An average that has yet to leave its weight starts from the new one.
+        restarts = AVERAGE in state and _are_equal(state[AVERAGE], full_weight(param, state, storage))
+        apply_changes(state, dict.fromkeys(stray_masters(param, state, storage)))
+        if storage.weight_format.slot is None:
             param.copy_(weight)
-            continue
-        exact = local(weight).to(param.device, torch.float32, copy=True)
-        rounded, rest = storage.weight_format.encode([exact], halfway)
-        state = optimizer.state.setdefault(param, {})
-        # torch takes Adam's state to be whole or empty. An average starts only with the first step.
-        if storage.rule.counting == "saved" and COUNT not in state:
-            moments = missing_slots(state, param, replace(storage, output_slots=()))
-            apply_changes(state, {COUNT: usable_count(0, storage, param.device), **moments})
-        if state.get(master.key) is None:  # Otherwise written in place, where a CUDA graph will look.
-            state[master.key] = torch.empty_like(param, dtype=master.dtype)
-        master.bits(local(state[master.key])).copy_(rest)
-        local(param).copy_(rounded)
-        increment_version(param)
+        else:
+            _set_master(param, weight, optimizer.state.setdefault(param, state), storage)
+        if restarts:
+            state[AVERAGE].copy_(full_weight(param, state, storage))
+
+    # torch takes Adam's state to be whole or empty. `torch.distributed.checkpoint` takes an optimizer's to
+    # be so, and reads only the keys that it finds there.
+    is_first = was_empty and bool(optimizer.state)
+    for param, storage in stored:
+        has_adams_master = storage.rule.counting == "saved" and storage.weight_slots
+        if has_adams_master or (is_first and param.requires_grad):
+            _complete(param, optimizer.state[param], storage)
+
+
+def _are_equal(average: Tensor, weight: Tensor) -> bool:
+    return torch.equal(local(average), local(weight).to(local(average).device))
+
+
+def _set_master(param: Tensor, weight: Tensor, state: State, storage: Storage) -> None:
+    (master,) = storage.weight_slots
+    exact = local(weight).to(param.device, torch.float32, copy=True)
+    rounded, rest = storage.weight_format.encode([exact], halfway)
+    if state.get(master.key) is None:  # Otherwise written in place, where a CUDA graph will look.
+        state[master.key] = torch.empty_like(param, dtype=master.dtype)
+    master.bits(local(state[master.key])).copy_(rest)
+    local(param).copy_(rounded)
+    increment_version(param)
+
+
+def _complete(param: Tensor, state: State, storage: Storage) -> None:
+    if storage.saves_count and COUNT in state:
+        return
+    if storage.rule.counting == "private":  # A saved buffer of zeros would dampen the first gradient.
+        storage = replace(storage, state_slots=())
+    if not param.requires_grad:
+        storage = replace(storage, output_slots=())
+    count = {COUNT: usable_count(0, storage, param.device)} if storage.saves_count else {}
+    apply_changes(state, count | missing_slots(state, param, storage))

@@ -34,7 +34,7 @@ def _first_value(slot: Slot, state: Mapping[str, Any], param: Tensor, storage: S
     if slot.starts_as_weight:
         return full_weight(param, state, storage)
     zeros = torch.zeros_like(param, dtype=slot.dtype)
-    if storage.rule.counting == "private" and slot is storage.state_slots[0]:
+    if storage.rule.counting == "private" and slot in storage.state_slots[:1]:
         start_private_count(zeros)
     return zeros
 
