@@ -43,8 +43,11 @@ class _Report:
 
     def _describe(self, optimizer: Any) -> None:
         self._ours_stepped = True
-        counts = Counter((route.path, route.reason) for route in optimizer.explain())
-        paths = "; ".join(f"{path} for {count} ({why})" for (path, why), count in counts.most_common())
+        try:
+            counts = Counter((route.path, route.reason) for route in optimizer.explain())
+            paths = "; ".join(f"{path} for {count} ({why})" for (path, why), count in counts.most_common())
+        except RuntimeError as error:  # About a parameter that has no gradient, and may never have one.
+            paths = f"unknown ({error})"
         line = f"{type(optimizer).__name__} stepped. Its parameters' paths: {paths}"
         if inspect.unwrap(type(optimizer).step) not in [inspect.unwrap(ours.step) for ours in TORCH_CLASSES]:
             line += ". It overrides step(), so this holds only if it calls ours"
@@ -167,6 +170,8 @@ def main() -> None:
     parser.add_argument("-m", action="store_true", help="the program is a module")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
     arguments = parser.parse_args()
+    if arguments.program[:1] == ["--"]:
+        del arguments.program[0]
     if not arguments.program:
         parser.error("name a script, or a module after -m")
     try:

@@ -61,10 +61,7 @@ def patch(**options: Any) -> Patch:
             patch already in force, and a call's own arguments go on top of them.
     """
     check_names(options)
-    combined = {**_options_in_force(), **options}
-    for ours in TORCH_CLASSES:
-        if defaults := _defaults_for(ours, combined, {}):
-            _throwaway(ours, **defaults)  # A bad value fails here, and not deep in the program.
+    _check_values(_beneath(options, _options_in_force()) | options)
     if not _active:
         _install()
     _active.append(Patch(options))
@@ -85,6 +82,22 @@ def check_names(options: Mapping[str, Any]) -> None:
             )
 
 
+def _check_values(options: Mapping[str, Any]) -> None:
+    """A bad value fails here, and not deep in the program. One that suits any class is good."""
+    accepted: set[str] = set()
+    refusals = []
+    for ours in TORCH_CLASSES:
+        defaults = _defaults_for(ours, options, {})
+        try:
+            _throwaway(ours, **defaults)
+            accepted.update(defaults)
+        except ValueError as error:
+            refusals.append((defaults, error))
+    for defaults, refusal in refusals:
+        if not accepted.issuperset(defaults):
+            raise refusal
+
+
 def _options_of(ours: Any) -> dict[str, Any]:
     arguments = inspect.signature(ours).parameters.values()
     options = {each.name: each.default for each in arguments if each.default is not each.empty}
@@ -94,17 +107,25 @@ def _options_of(ours: Any) -> dict[str, Any]:
 
 
 def _options_in_force() -> dict[str, Any]:
-    return {name: value for each in _active for name, value in each._options.items()}
+    options: dict[str, Any] = {}
+    for each in _active:
+        options = _beneath(each._options, options) | each._options
+    return options
 
 
-def _defaults_for(ours: Any, options: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `options` that the class has, and that the `given` arguments leave room for."""
-    open_names = _options_of(ours).keys() - given.keys()
+def _beneath(given: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `options` that the `given` ones leave room for."""
+    open_names = options.keys() - given.keys()
     for pair in _RIVALS:
         for (given_name, given_value), (name, value) in (pair, pair[::-1]):
             if given.get(given_name) == given_value and options.get(name) == value:
                 open_names.discard(name)
     return {name: value for name, value in options.items() if name in open_names}
+
+
+def _defaults_for(ours: Any, options: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    own = _options_of(ours)
+    return {name: value for name, value in _beneath(given, options).items() if name in own}
 
 
 def _throwaway(ours: Any, **options: Any) -> Any:

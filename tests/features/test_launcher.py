@@ -69,6 +69,21 @@ def test_options_apply_and_the_first_step_is_reported_once(python, train_py):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("idle", "said"),
+    [
+        ("torch.ones(2, dtype=torch.uint8)", "none for 1 (it is frozen"),
+        ("torch.eye(2).to_sparse().requires_grad_()", "unknown (Cannot step parameter 1"),
+    ],
+)
+def test_a_parameter_that_no_step_could_take_does_not_stop_the_program(python, train_py, idle, said):
+    train_py(f"train(lambda params, lr: SGD([*params, {idle}], lr=lr))")
+    done = python(*LAUNCHER, "--", "train.py")
+    assert done.stdout == "0.000\n"
+    assert said in done.said[0]
+
+
+@pytest.mark.slow
 def test_it_says_so_when_none_was_ours_and_lets_an_exception_through(python, train_py):
     train_py("""
         train(torch.optim.RMSprop).step()

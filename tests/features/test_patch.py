@@ -139,12 +139,29 @@ def test_an_option_that_changes_the_update_is_never_dropped():
         ({"params": []}, TypeError, "no option 'params'"),
         ({"max_grad_norm": -1}, ValueError, "max_grad_norm"),
         ({"betas": (0.9, 2.0)}, ValueError, "beta"),
+        ({"momentum": -1}, ValueError, "momentum"),
+        ({"state_bits": 8, "amsgrad": True}, ValueError, "AMSGrad"),
         ({"fused": True, "foreach": True}, RuntimeError, "fused"),
     ],
 )
 def test_bad_options_are_refused_before_anything_is_patched(options, error, message):
     with pytest.raises(error, match=message):
         patch(**options)
+
+
+def test_a_value_that_only_some_classes_take_is_refused_by_the_others():
+    with patch(state_bits=8):
+        optimizer = make(torch.optim.AdamW)
+        (param,) = FOREACH.train(optimizer, optimizer.param_groups[0]["params"], 1)
+        assert "packed_moments" in optimizer.state[param]
+        with pytest.raises(ValueError, match=r"is for Adam.*patch added"):
+            make(torch.optim.SGD)
+
+
+def test_an_inner_patch_picks_the_implementation():
+    with patch(fused=True), patch(foreach=True):
+        defaults = make(torch.optim.Adam).defaults
+    assert (defaults["foreach"], defaults["fused"]) == (True, None)
 
 
 def test_patches_nest_and_come_off_in_any_order():

@@ -132,8 +132,11 @@ class Driver:
                     request.groups.setups[group], param, grad, request.states[row] or {}
                 )
             except TensorMismatch as mismatch:
-                raise request.refusal(row, mismatch) from None
-            routes.append(Route(name, placement.path, placement.reason))
+                if param.requires_grad or grad is not None:
+                    raise request.refusal(row, mismatch) from None
+                routes.append(Route(name, "none", f"it is frozen, and a step would refuse it: {mismatch}"))
+            else:
+                routes.append(Route(name, placement.path, placement.reason))
         return routes
 
 
