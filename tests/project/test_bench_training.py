@@ -91,6 +91,13 @@ def test_bytes_and_peaks_are_measured():
     ]
 
 
+def test_the_peak_does_not_depend_on_who_went_before():
+    twins = [contenders.OURS, contenders.Contender("again", contenders.OURS.build)]
+    results = small_case(nn.Linear(64, 64), entered=twins)["results"]
+    assert results["again"]["peak_bytes"] == pytest.approx(results["ours"]["peak_bytes"], rel=0.01)
+    assert results["again"]["peak_bytes"] > 2**20  # The scratch. All else is under 100 KB.
+
+
 def test_the_peak_includes_activations():
     def loss(model):
         return model(torch.ones(10_000, 64)).square().mean()
