@@ -1,5 +1,6 @@
 """`convert_state_dict`, on checkpoints that the other libraries write."""
 
+import contextlib
 import copy
 import io
 import subprocess
@@ -11,7 +12,7 @@ import other_libraries
 import pytest
 import torch
 from support import ROOT
-from support.internals import foreign_library
+from support.internals import foreign_library, groups_to_load
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -157,6 +158,7 @@ CASES = [
     case("bitsandbytes", "PagedAdamW8bit", ADAM, "AdamW"),
     case("bitsandbytes", "Adam8bit", ADAM, "Adam"),
     case("bitsandbytes", "AdamW8bit", ADAM, "AdamW", label="unstarted", steps=0),
+    case("bitsandbytes", "Adam8bit", ADAM, "Adam", label="unstarted", steps=0),
     case("bitsandbytes", "SGD32bit", SGD, "SGD"),
     case("bitsandbytes", "SGD8bit", SGD, "SGD"),
     case("bitsandbytes", "SGD8bit", {**SGD, "nesterov": True}, "SGD", label="ignored_nesterov"),
@@ -193,6 +195,8 @@ CASES = [
     ),
     case("FlashOptim", "FlashSGD", {**SGD, **FLASH}, "SGD", "FlashSGDW", "nesterov"),
     case("FlashOptim", "FlashSGD", {**SGD, **FLASH, "dampening": 0.5}, "SGD", "FlashSGDW", label="dampening"),
+    case("FlashOptim", "FlashSGD", {**SGD, **FLASH, "quantize": False}, "SGD", "FlashSGDW", "nesterov",
+         label="unquantised"),
     case("FlashOptim", "FlashSGD", {"lr": 0.01, **FLASH}, "SGD", label="no_momentum"),
     case("DeepSpeed", "FusedAdam", ADAM, "AdamW", UNSAVED_DECAY),
     case("DeepSpeed", "FusedAdam", {**ADAM, "adam_w_mode": False}, "Adam", UNSAVED_DECAY, label="l2"),
@@ -213,11 +217,14 @@ def test_the_next_step_is_the_other_librarys(library, name, options, kind, notes
     original = through_file(run.saved)
     converted = convert(run.saved, *notes)
     assert_resumes(run, converted, kind)
-    if foreign_library(run.saved, unless_it_loads=True):
+    try:
+        groups_to_load(run.saved)
+    except ValueError:
         with pytest.raises(ValueError, match=f"{library}'s layout.*convert_state_dict"):
             getattr(torch_ext_optim, kind)([torch.zeros(1)]).load_state_dict(run.saved)
     else:
-        assert_resumes(run, through_file(run.saved), kind, into=[torch_ext_optim])
+        with pytest.warns(match=notes[-1]) if notes else contextlib.nullcontext():
+            assert_resumes(run, through_file(run.saved), kind, into=[torch_ext_optim])
 
     assert foreign_library(converted) is None
     torch_keys = getattr(torch.optim, kind)([torch.zeros(1)]).param_groups[0].keys()
@@ -523,3 +530,13 @@ def test_converting_needs_no_other_library(tmp_path):
         "assert not {'bitsandbytes', 'torchao', 'optimi', 'flashoptim', 'deepspeed'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", program, tmp_path / "saved.pt"], cwd=ROOT, check=True)
+
+
+def test_state_keys_that_became_strings_convert():
+    param = torch.ones(3, requires_grad=True)
+    param.grad = torch.ones(3)
+    optimizer = torch.optim.SGD([param], momentum=0.5)
+    optimizer.step()
+    saved = optimizer.state_dict()
+    converted = convert({**saved, "state": {"0": saved["state"][0]}})
+    assert converted["state"][0]["momentum_buffer"].tolist() == [1, 1, 1]

@@ -8,7 +8,7 @@ from typing import Any
 from . import apex, bitsandbytes, flashoptim, optimi, torch_optim, torchao
 from .base import Group, Reader, Unconvertible, split_groups
 
-__all__ = ["convert_state_dict", "foreign_library"]
+__all__ = ["convert_state_dict", "foreign_library", "groups_to_load"]
 
 _FOREIGN = (bitsandbytes.READER, flashoptim.READER, optimi.READER, torchao.READER, apex.DEEPSPEED, apex.APEX)
 # The first reader that recognises any group reads them all.
@@ -36,8 +36,7 @@ def convert_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     notes: list[str] = []
     converted = [_read(reader, number, group, notes) for number, group in enumerate(groups)]
     if notes:
-        listed = "".join(f"\n- {note}" for note in dict.fromkeys(notes))
-        warnings.warn(f"Not all of this {reader.library} run can be carried over:{listed}", stacklevel=2)
+        warnings.warn(_listed(reader.library, notes), stacklevel=2)
     return {
         "state": {key: state for group in converted for key, state in group.states.items()},
         "param_groups": [deepcopy(group.options) for group in converted],
@@ -45,16 +44,44 @@ def convert_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def foreign_library(state_dict: Any, unless_it_loads: bool = False) -> str | None:
+def foreign_library(state_dict: Any) -> str | None:
     """The other library whose layout this checkpoint has. None for torch's, ours and anything unknown."""
+    reader, _ = _foreign(state_dict)
+    return reader.library if reader else None
+
+
+def groups_to_load(state_dict: Mapping[str, Any]) -> tuple[list[dict[str, Any]], str | None]:
+    """A checkpoint's param groups, and a warning if it is another library's and leaves something unsaid.
+
+    Raises ValueError if its state needs converting.
+    """
+    reader, groups = _foreign(state_dict)
+    if reader is None:
+        return state_dict["param_groups"], None
+    if not all(map(reader.loads_as_it_is, groups)):
+        raise ValueError(
+            f"This checkpoint has {reader.library}'s layout. "
+            "Load torch_ext_optim.convert_state_dict(state_dict) instead."
+        )
+    notes: list[str] = []
+    options = [
+        _read(reader, number, Group(group.options, {}), notes).options | group.options
+        for number, group in enumerate(groups)
+    ]
+    return options, _listed(reader.library, notes) if notes else None
+
+
+def _foreign(state_dict: Any) -> tuple[Reader | None, list[Group]]:
     try:
         groups = split_groups(state_dict)
     except (TypeError, ValueError):
-        return None
-    reader = _find(_FOREIGN, groups)
-    if reader is None or (unless_it_loads and all(map(reader.loads_as_it_is, groups))):
-        return None
-    return reader.library
+        return None, []
+    return _find(_FOREIGN, groups), groups
+
+
+def _listed(library: str, notes: list[str]) -> str:
+    lines = "".join(f"\n- {note}" for note in dict.fromkeys(notes))
+    return f"Not all of this {library} run can be carried over:{lines}"
 
 
 def _find(readers: tuple[Reader, ...], groups: list[Group]) -> Reader | None:

@@ -1,6 +1,6 @@
 """What every reader is given, and the parts of `torch.optim`'s layout that it returns."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -38,8 +38,14 @@ class Reader(NamedTuple):
     recognises: Callable[[Group], bool]  # Never raises, and reads no tensor's values.
     # Returns new tensors, and adds a sentence to the list for each thing that it cannot carry over.
     read: Callable[[Group, list[str]], Group]
-    # Whether a group of this library's means just what it would in torch's layout.
+    # Whether a group's state means just what it would in torch's layout.
     loads_as_it_is: Callable[[Group], bool] = lambda group: False
+
+
+def by_saved_id(states: Mapping[Any, Any], saved_ids: Iterable[Any]) -> dict[Any, Any]:
+    """A trip through JSON turns the keys into strings."""
+    ids = {str(saved_id): saved_id for saved_id in saved_ids}
+    return {ids.get(key, key) if isinstance(key, str) else key: state for key, state in states.items()}
 
 
 def split_groups(state_dict: Any) -> list[Group]:
@@ -55,6 +61,7 @@ def split_groups(state_dict: Any) -> list[Group]:
         if not isinstance(group, Mapping) or not isinstance(group.get("params"), list | tuple):
             raise ValueError(f"Cannot convert param group {number}: it has no list 'params'")
     listed = {key for group in groups for key in group["params"]}
+    states = by_saved_id(states, listed)
     for key, state in states.items():
         if key not in listed:
             raise ValueError(f"Cannot convert the state under {key!r}: no param group lists it")

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._convert import foreign_library
+from .._convert import groups_to_load
+from .._convert.base import by_saved_id
 from .._options import Options
 from .._rules.base import Rule, TensorMismatch
 from .._state.completion import apply_changes, recoded_moments
@@ -52,23 +53,15 @@ def storage_at_rest(rule: Rule, param: Tensor, options: Options) -> Storage:
 
 def accept(optimizer: "FusedOptimizer", state_dict: Mapping[str, Any]) -> Accepted:
     """Raises ValueError if the checkpoint does not fit. Leaves `state_dict` as it is."""
-    if library := foreign_library(state_dict, unless_it_loads=True):
-        raise ValueError(
-            f"This checkpoint has {library}'s layout. "
-            "Load torch_ext_optim.convert_state_dict(state_dict) instead."
-        )
-    saved_groups, groups, options = (
-        state_dict["param_groups"],
-        optimizer.param_groups,
-        optimizer._driver.options,
-    )
+    saved_groups, unsaid = groups_to_load(state_dict)
+    groups, options = optimizer.param_groups, optimizer._driver.options
     _check_counts(saved_groups, groups)
     owners = [
         (number, saved_id, param)
         for number, (saved, live) in enumerate(zip(saved_groups, groups))
         for saved_id, param in zip(saved["params"], live["params"])
     ]
-    states = _by_saved_id(state_dict["state"], [saved_id for _, saved_id, _ in owners])
+    states = _listed_states(state_dict["state"], {saved_id for _, saved_id, _ in owners})
     saved_states = [states.get(saved_id) or {} for _, saved_id, _ in owners]
     for position, state in enumerate(saved_states):
         if foreign := sorted(_TORCH_KEYS.intersection(state).difference(optimizer._state_keys)):
@@ -77,7 +70,7 @@ def accept(optimizer: "FusedOptimizer", state_dict: Mapping[str, Any]) -> Accept
 
     rules = [_read_saved_group(optimizer, number, saved) for number, saved in enumerate(saved_groups)]
     held_back = []
-    losses: dict[str, str] = {}
+    losses: dict[str, str] = {"options": unsaid} if unsaid else {}
     for position, ((number, saved_id, param), state) in enumerate(zip(owners, saved_states)):
         if not state:
             continue
@@ -131,15 +124,14 @@ def _check_counts(saved_groups: list[dict[str, Any]], groups: list[dict[str, Any
             )
 
 
-def _by_saved_id(states: Mapping[Any, Any], saved_ids: list[Any]) -> dict[Any, Any]:
-    """A trip through JSON turns the keys into strings."""
-    ids = {str(saved_id): saved_id for saved_id in saved_ids}
+def _listed_states(saved: Mapping[Any, Any], saved_ids: set[Any]) -> dict[Any, Any]:
+    states = by_saved_id(saved, saved_ids)
     for key, state in states.items():
-        if str(key).isdigit() and str(key) not in ids and state:
+        if str(key).isdigit() and key not in saved_ids and state:
             raise ValueError(
                 f"Cannot load state for parameter {key}: no param group of the checkpoint lists it"
             )
-    return {ids.get(key, key) if isinstance(key, str) else key: state for key, state in states.items()}
+    return states
 
 
 def _read_saved_group(optimizer: "FusedOptimizer", number: int, saved: Mapping[str, Any]) -> Rule:
