@@ -105,3 +105,18 @@ def test_working_copies_keep_their_tensors_order():
     FOREACH.train(optimizer, params, 1)
     ((spare,),) = (columns.values() for columns in kept_scratch(optimizer))
     assert [view.stride() for view in spare.views] == [param.stride() for param in params]
+
+
+def test_scratch_grows_for_an_optimizer_with_larger_blocks():
+    def story(side):
+        params = [side.param(900_000)]
+        for flags in ({"fused": False}, {"fused": True}, {"fused": False}):
+            side.give_grads(params)
+            if side.is_truth:
+                torch.nn.utils.clip_grad_value_(params, 0.5)
+                torch.optim.SGD(params, lr=0.1, foreach=False).step()
+            else:
+                torch_ext_optim.SGD(params, lr=0.1, max_grad_value=0.5, **flags).step()
+        return params
+
+    assert_agrees(FOREACH, story)

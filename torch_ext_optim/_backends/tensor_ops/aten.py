@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._rules.base import Hyper, Rule, Scalar, Tensors
-from ..._state.slots import COUNT, GRAD, PRIVATE_COUNT, WEIGHT
+from ..._state.slots import AVERAGE, COUNT, GRAD, PRIVATE_COUNT, UPDATE, WEIGHT
 from ..interface import BatchKind, Controls, Operands
 from .list_ops import ForeachOps, apply_rule
 
@@ -53,9 +53,10 @@ class SinglePass:
         storage, self._device = kind.storage, kind.device
         self._rule = storage.rule
         self._dtype, *others = {dtype for name, dtype in kind.dtypes if name not in (COUNT, PRIVATE_COUNT)}
+        self._averages = AVERAGE in dict(kind.dtypes)
         self._takes_stored_tensors = (
             storage.is_plain
-            and not storage.output_slots
+            and UPDATE not in dict(kind.dtypes)
             and not others
             and is_right(self._rule, self._device, self._dtype)
         )
@@ -69,6 +70,8 @@ class SinglePass:
             return False
         if controls.unscale is None and controls.skip is None:
             return True
+        if self._averages:  # Only the op would know that it had skipped.
+            return False
         # Given a scale, the op always writes the gradients back.
         writes_alike = controls.unscale is None or controls.grad_write == "unscale"
         return writes_alike and is_right(self._rule, self._device, self._dtype, True)
@@ -81,6 +84,8 @@ class SinglePass:
             amp["found_inf"] = controls.skip.to(self._device, torch.float32)
         states = [operands[key] for key in self._rule.states]
         self.apply(operands[WEIGHT], operands[GRAD], states, hyper, count, **amp)
+        if self._averages:
+            torch._foreach_lerp_(operands[AVERAGE], operands[WEIGHT], 1 - controls.ema_decay)
         if controls.grad_write == "zero":
             torch._foreach_zero_(operands[GRAD])
 

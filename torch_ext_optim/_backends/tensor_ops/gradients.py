@@ -13,7 +13,7 @@ from ..._tensors.memory_layout import Form, without_repeats
 from ..._torch_private import is_zero_tensor
 from ..interface import BatchKind, Controls
 from .blocks import blocks
-from .list_ops import ForeachOps
+from .list_ops import FEW, ForeachOps
 from .scratch import Pool, Scratch
 
 _ROW = 1 << 12
@@ -40,6 +40,19 @@ class Conditioning(NamedTuple):
         if self.limit is not None:
             grad.clamp_(-self.limit, self.limit)
 
+    def applied_in(self, room: Scratch, grads: Tensors) -> Tensors:
+        """Like `applied`, but in scratch, since new memory has to fault in."""
+        dtype = grads[0].dtype
+        if len(grads) > FEW or self.factor is None:
+            whole, views = room.load(GRAD, grads, dtype, copy=True)
+            self.apply_(whole)
+            return views
+        whole, views = room.reserve(GRAD, dtype)
+        for grad, view in zip(grads, views):
+            torch.mul(grad, self.factor, out=view)
+        self._replace(factor=None).apply_(whole)
+        return views
+
 
 def sum_squares(
     grads: Tensors, forms: Sequence[Form], kind: BatchKind, limit: int | None, pool: Pool | None
@@ -49,12 +62,14 @@ def sum_squares(
         return torch.stack(torch._foreach_norm(grads, 2, widest)).square().sum()
 
     def summed_as(dtype: torch.dtype) -> Tensor:
-        sums = []
+        norms = []
         for block in blocks({GRAD: grads}, forms, limit):
             own = block.operands[GRAD]
-            values = Scratch(own, block.forms, pool).load(GRAD, own, dtype).whole.reshape(-1)
-            sums.append(_sum_squares_by_rows(values, widest))
-        return torch.stack(sums).sum()
+            norms += _row_norms(Scratch(own, block.forms, pool).load(GRAD, own, dtype).whole.reshape(-1))
+        values = torch.cat(norms).to(widest)
+        while values.numel() > _ROW:
+            values = torch.cat(_row_norms(values))
+        return values.square().sum()
 
     if kind.device.type != "cpu" or kind.intercepted:
         return summed_as(widest)
@@ -63,14 +78,14 @@ def sum_squares(
     return summed_as(widest) if total.isinf() else total
 
 
-def _sum_squares_by_rows(values: Tensor, widest: torch.dtype) -> Tensor:
+def _row_norms(values: Tensor) -> Tensors:
     """One thread sums each row. With `torch.dot`, the last bits depend on threads and on alignment."""
-    size = values.numel()
-    if size <= _ROW:
-        return torch.linalg.vector_norm(values).to(widest).square()
-    in_rows = size - size % _ROW
-    total = torch.linalg.vector_norm(values[:in_rows].view(-1, _ROW), dim=1).to(widest).square().sum()
-    return total if in_rows == size else total + _sum_squares_by_rows(values[in_rows:], widest)
+    rows, rest = divmod(values.numel(), _ROW)
+    if not rows:
+        return [torch.linalg.vector_norm(values, keepdim=True)]
+    if not rest:
+        return [torch.linalg.vector_norm(values.view(rows, _ROW), dim=1)]
+    return _row_norms(values[:-rest]) + _row_norms(values[-rest:])
 
 
 def write_grads(grads: Tensors, controls: Controls) -> None:

@@ -22,7 +22,7 @@ from . import scratch, sparse
 from .aten import SinglePass
 from .blocks import Block, blocks
 from .gradients import Conditioning, sum_squares, write_grads
-from .list_ops import FEW, ForeachOps, apply_rule, descent_direction, shrinkage
+from .list_ops import ForeachOps, apply_rule, descent_direction, shrinkage
 from .scratch import Pool, Scratch, copy_all
 from .step_counts import Cohort, StepCounts
 from .working_copies import WorkingCopies
@@ -61,6 +61,8 @@ class TensorOpsRunner(Runner):
             self._limit = None
         elif storage.stochastic and self._limit:  # Several times as many temporaries.
             self._limit //= 2 if self._on_cpu else 4
+        elif aten and self._can_work_in_place and self._on_cpu:  # At most one temporary.
+            self._limit = 2 * scratch.CPU_BLOCK
         self._size = sum(form.size for form in members.forms)
         uses_pool = self._on_cpu and kind.addressable and not kind.intercepted
         self._pool = Pool(len(members.forms)) if uses_pool else None
@@ -148,9 +150,8 @@ class TensorOpsRunner(Runner):
         weights, grads = operands[WEIGHT], operands[GRAD]
         room = Scratch(weights, block.forms, self._pool) if self._pool else None
         ops = ForeachOps(room)
-        if context.conditioning and room and len(grads) > FEW:
-            whole, grads = room.load(GRAD, grads, self._arithmetic)
-            context.conditioning.apply_(whole)
+        if context.conditioning and room:
+            grads = context.conditioning.applied_in(room, grads)
         elif context.conditioning:
             grads = context.conditioning.applied(ops, grads)
         states = [operands[key] for key in self._storage.rule.states]

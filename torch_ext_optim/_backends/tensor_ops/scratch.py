@@ -60,7 +60,7 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 class Scratch:
-    """A pool is for at most `CPU_BLOCK` elements of CPU memory, while no op is intercepted."""
+    """A pool is for blocks of CPU memory, while no op is intercepted."""
 
     def __init__(self, like: list[Tensor], forms: Sequence[Form], pool: Pool | None) -> None:
         self._like, self._forms, self._pooled = like, forms, pool is not None
@@ -114,6 +114,7 @@ class Scratch:
         size, device = sum(form.size for form in self._forms), self._like[0].device
         if not self._pooled:
             return torch.empty(size, dtype=key[1], device=device)
-        if key not in _buffers.by_key:
-            _buffers.by_key[key] = torch.empty(CPU_BLOCK, dtype=key[1], device=device)
+        if key not in _buffers.by_key or len(_buffers.by_key[key]) < size:
+            length = -(-max(size, 1) // CPU_BLOCK) * CPU_BLOCK
+            _buffers.by_key[key] = torch.empty(length, dtype=key[1], device=device)
         return _buffers.by_key[key][:size]
