@@ -9,6 +9,8 @@ from support.internals import kept_scratch, scratch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
+import torch_ext_optim
+
 
 @pytest.fixture(autouse=True)
 def no_buffers_yet(monkeypatch):
