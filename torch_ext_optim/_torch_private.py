@@ -59,6 +59,11 @@ def is_fake(value: Any) -> bool:
     return isinstance(value, FakeTensor)
 
 
+def version_of(tensor: Tensor) -> int:
+    """A count of its edits in place. `increment_version` is public, but nothing public reads it."""
+    return tensor._version
+
+
 def local_shard(dtensor: Any) -> Tensor:
     """`to_local()` is the same under `no_grad`, but otherwise goes through autograd."""
     return dtensor._local_tensor

@@ -292,3 +292,13 @@ def test_edits_that_misread_the_word_are_refused(impl, damage, message):
     damage(optimizer.state[params[0]])
     with refused(optimizer, RuntimeError, message):
         optimizer.step()
+
+
+def test_idle_momentum_loads_with_all_its_bits(impl):
+    param = impl.param(50, dtype=torch.bfloat16)
+    optimizer = impl.make("SGD", [param], state_bits=32)
+    impl.train(optimizer, [param])
+    optimizer.param_groups[0]["momentum"] = 0
+    before = everything(optimizer)
+    optimizer.load_state_dict(through_file(optimizer.state_dict()))
+    assert_same_bits(everything(optimizer), before)

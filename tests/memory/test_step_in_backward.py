@@ -237,3 +237,39 @@ def test_parameters_that_are_cut_from_one_tensor(impl):
     with optimizer.step_in_backward():
         (first.square() * second).sum().backward()
     assert (first.unique().tolist(), second.unique().tolist()) == ([0.5], [0.75])
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: model.zero_grad(),
+        lambda model: model.zero_grad(set_to_none=False),
+        lambda model: torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1),
+    ],
+)
+def test_gradients_cannot_be_edited_after_backward(edit):
+    model = torch.nn.Linear(3, 3)
+    optimizer = FOREACH.make("Adam", model.parameters())
+    with refused(optimizer, RuntimeError, "changed after backward"), optimizer.step_in_backward():
+        model(torch.ones(3)).sum().backward()
+        edit(model)
+
+
+def test_gradients_that_are_views_of_one_tensor_can_accumulate():
+    params = [FOREACH.full(3, 0.0) for _ in range(2)]
+    params[0].grad, params[1].grad = torch.ones(6).split(3)
+    optimizer = FOREACH.make("SGD", params, lr=1.0)
+    with optimizer.step_in_backward():
+        torch.cat(params).sum().backward()
+    assert torch.cat(params).tolist() == [-2.0] * 6
+
+
+def test_the_groups_are_those_of_the_first_gradient():
+    param = FOREACH.full(3, 0.0)
+    optimizer = FOREACH.make("SGD", [param], lr=1.0)
+    with optimizer.step_in_backward():
+        with refused(optimizer, RuntimeError, r"add_param_group\(\) cannot be used inside"):
+            optimizer.add_param_group({"params": [FOREACH.param(3)]})
+        param.sum().backward()
+        optimizer.param_groups[0]["lr"] = 0.1
+    assert param.tolist() == [-1.0] * 3

@@ -193,3 +193,14 @@ def test_fp16_that_comes_later_is_refused(impl):
     params[1].data = params[1].data.half()
     with refused(optimizer, RuntimeError, "parameter 1 of group 0: .*master_weights"):
         impl.train(optimizer, params)
+
+
+def test_state_follows_a_model_that_is_cast_up(impl):
+    param = impl.full(8, 1.0, torch.bfloat16)
+    optimizer = impl.make("Adam", [param], stochastic_rounding=True)
+    impl.train(optimizer, [param], 1)
+    before = optimizer.state[param]["exp_avg_sq"].float()
+    param.grad, param.data = None, param.data.float()
+    param.grad = torch.zeros_like(param)
+    optimizer.step()
+    torch.testing.assert_close(optimizer.state[param]["exp_avg_sq"], 0.999 * before, rtol=1e-6, atol=0)

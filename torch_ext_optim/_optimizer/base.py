@@ -72,6 +72,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._step_supports_amp_scaling = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self._phase.inside == in_backward.BLOCK:
+            self._refuse_inside("add_param_group()")
         if isinstance(param_group, dict):
             self._check_group({**self.defaults, **param_group})
         super().add_param_group(param_group)

@@ -18,6 +18,7 @@ from .._state.masters import lost_master_warning, stray_masters
 from .._state.parameter import check_saved
 from .._state.private_counts import MadeBuffers
 from .._state.slots import ADDED_KEYS, AVERAGE, COUNT, State, Storage, storage_for
+from .._tensors.dtypes import at_least_fp32
 from .._tensors.memory_layout import is_addressable, is_dense, is_wrapper, same_order
 from .._tensors.unwrap import local
 from .requests import describe
@@ -78,7 +79,7 @@ def accept(optimizer: "FusedOptimizer", state_dict: Mapping[str, Any]) -> Accept
         try:
             # State that is made or read in inference mode could never be updated outside it.
             with torch.inference_mode(False), torch.no_grad():
-                converted = _convert(state, param, storage, optimizer._state_keys)
+                converted = _convert(state, param, storage, optimizer._state_keys, options)
         except TensorMismatch as mismatch:
             raise ValueError(f"Cannot load the state of {name}: {mismatch}") from None
         if not all(stray_masters(param, state, storage).values()):
@@ -147,7 +148,9 @@ def _read_saved_group(optimizer: "FusedOptimizer", number: int, saved: Mapping[s
     return rule
 
 
-def _convert(state: Mapping[str, Any], param: Tensor, storage: Storage, state_keys: tuple[str, ...]) -> State:
+def _convert(
+    state: Mapping[str, Any], param: Tensor, storage: Storage, state_keys: tuple[str, ...], options: Options
+) -> State:
     """Our own entries, as they are to be kept. None stands for one that is dropped."""
     check_saved(state, param, storage)
     for key in (*state_keys, *ADDED_KEYS):
@@ -156,7 +159,7 @@ def _convert(state: Mapping[str, Any], param: Tensor, storage: Storage, state_ke
             raise TensorMismatch(f"{key} is a {type(local(value)).__name__}, which no step can use")
     converted = recoded_moments(state, param, storage)
     # A state that this variant of the rule does not use is kept for one that does.
-    idle_dtype = torch.float32 if storage.weight_slots else None
+    idle_dtype = at_least_fp32(param.dtype) if storage.weight_slots or options.state_bits else None
     slots = {key: Slot(key, idle_dtype) for key in state_keys} | {slot.key: slot for slot in storage.slots}
     # The next step applies these, since the model may be loaded after the optimizer.
     slots |= {

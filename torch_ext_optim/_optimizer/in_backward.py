@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +15,7 @@ from .._step.request import Groups
 from .._tensors.memory_layout import is_addressable
 from .._tensors.overlap import address_reader, overlapping_runs
 from .._tensors.unwrap import is_dtensor, local
-from .._torch_private import as_one_step, disable_dynamo
+from .._torch_private import as_one_step, disable_dynamo, version_of
 from . import requests
 from .wrappers import NEED_ALL_GRADIENTS, in_process_group
 
@@ -92,6 +91,8 @@ def _storage_range(tensor: Tensor) -> tuple[int, int]:
 class _Bucket:
     positions: set[int] = field(default_factory=set)
     size: int = 0  # Bytes.
+    # The last gradient's position and version. Earlier ones may be views that backward has since added to.
+    newest: tuple[int, int] = (0, 0)
 
 
 class Buckets:
@@ -104,11 +105,8 @@ class Buckets:
         self._stepped: set[int] = set()
         self._buckets: dict[Hashable, _Bucket] = {}  # A gradient is ready only on the stream that made it.
         self._lock = threading.Lock()  # Each device's hooks run in a thread of their own.
-
-    @cached_property
-    def _groups(self) -> Groups:
-        """Read as late as can be, since the block may set a learning rate before its `backward()`."""
-        return self._optimizer._groups()
+        # Read at the first gradient, since the block may set a learning rate before its `backward()`.
+        self._groups: Groups | None = None
 
     @disable_dynamo
     def add(self, param: Tensor) -> None:
@@ -117,12 +115,14 @@ class Buckets:
             return
         with self._lock:
             self._refuse_second_step(positions[0])
+            self._read_groups()
             stream = _producing_stream(param)
             if stream is not None and is_dtensor(grad) and not grad.is_cpu:
                 # FSDP2 may have allocated it on another stream, and counts on `.grad` to keep it alive.
                 local(grad).record_stream(stream)
             bucket = self._buckets.setdefault((param.device, stream), _Bucket())
             bucket.positions.update(positions)
+            bucket.newest = positions[0], version_of(grad)
             # A DTensor's whole size, so that all ranks cut their buckets alike.
             bucket.size += grad.numel() * grad.itemsize
             if bucket.size < BUCKET_BYTES:
@@ -135,10 +135,26 @@ class Buckets:
     @disable_dynamo
     def finish(self) -> None:
         """Step the last buckets, and whatever has a gradient from elsewhere."""
+        for bucket in self._buckets.values():
+            self._refuse_edited(bucket)
         left = {position for position, param in enumerate(self.params) if param.grad is not None}
         for position in left:
             self._refuse_second_step(position)
         self._step(left)
+
+    def _read_groups(self) -> Groups:
+        self._groups = self._groups or self._optimizer._groups()
+        return self._groups
+
+    def _refuse_edited(self, bucket: _Bucket) -> None:
+        """Zeroing or clipping after `backward()` would reach only the gradients that happen to be left."""
+        position, version = bucket.newest
+        grad = self.params[position].grad
+        if grad is None or version_of(grad) != version:
+            raise RuntimeError(
+                f"The gradient of {requests.describe(self._optimizer, position)} was changed after "
+                f"backward(), before {BLOCK}() had used it. Take zero_grad() and clipping out of the block."
+            )
 
     def _refuse_second_step(self, position: int) -> None:
         if position in self._stepped:
@@ -150,7 +166,7 @@ class Buckets:
     def _step(self, positions: set[int]) -> None:
         driver, ordered = self._optimizer._driver, tuple(sorted(positions))
         with driver.lock:
-            request = requests.of_positions(self._optimizer, self._groups, self.params, ordered)
+            request = requests.of_positions(self._optimizer, self._read_groups(), self.params, ordered)
             driver.step(request, keep_grads=True)  # A gradient may be a view of one that backward needs.
         self._stepped |= positions
         for position in ordered:

@@ -83,7 +83,8 @@ def _state_storage(
             raise TensorMismatch("state_bits=8 is for Adam and AdamW without AMSGrad: use state_bits=16")
         return PACKED_MOMENTS, (PACKED_MOMENTS.slot,)
     state_dtype = {
-        None: None,
+        # If the model is cast up, its bf16 state must follow: rounded to the nearest, it would stall.
+        None: dtype if options.stochastic_rounding else None,
         16: torch.bfloat16,
         32: torch.complex64 if dtype.is_complex else torch.float32,
     }[bits]
