@@ -92,7 +92,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         )
 
     def _read_group(self, group: Mapping[str, Any]) -> tuple[Rule, Hyper]:
-        return adam.read_group(group, self._driver.options.flags["eps_hat"])
+        return adam.read_group(group, self._step_driver.options.flags["eps_hat"])
 
 
 class AdamW(Adam, torch.optim.AdamW):

@@ -78,4 +78,4 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         )
 
     def _read_group(self, group: Mapping[str, Any]) -> tuple[Rule, Hyper]:
-        return sgd.read_group(group, self._driver.options.flags["lr_in_momentum"])
+        return sgd.read_group(group, self._step_driver.options.flags["lr_in_momentum"])

@@ -150,8 +150,17 @@ def test_it_is_saved_whole(impl, kind):
         impl.train(optimizer, params_of(optimizer), 1)
     for optimizer in resumed:
         assert_same_bits(everything(optimizer), everything(original))
-    with pytest.warns(UserWarning, match="average is dropped"):
-        impl.make(kind, params).load_state_dict(original.state_dict())
+
+
+def test_without_the_option_an_average_is_the_users_own(impl):
+    param = impl.full(3, 1.0)
+    optimizer = impl.make("SGD", [param], master_weights=True)
+    optimizer.state[param]["ema_weight"] = param.detach().clone()
+    with pytest.warns(UserWarning, match="no step updates it without ema_decay"):
+        optimizer.load_state_dict(through_file(optimizer.state_dict()))
+    optimizer.set_master_weights([2 * param])
+    impl.train(optimizer, [param], 1)
+    assert optimizer.state[param]["ema_weight"].tolist() == [1.0] * 3
 
 
 @pytest.mark.parametrize("decay", [-0.1, 1.5, torch.nan, True, "0.9"])

@@ -1,5 +1,7 @@
 """16-bit parameters follow fp32 training."""
 
+import contextlib
+
 import pytest
 import torch
 from support import (
@@ -273,3 +275,29 @@ def test_setting_masters_leaves_the_first_step_first(impl, dampening):
     optimizer.step()
     assert [weight.tolist() for weight in optimizer.get_master_weights()] == [[4.0] * 3] * 2
     assert [weight.tolist() for weight in optimizer.get_averaged_weights()] == [[6.0] * 3] * 2
+
+
+def test_weights_can_be_set_in_inference_mode(impl, kind):
+    runs = []
+    for mode in (torch.inference_mode, torch.no_grad):
+        torch.manual_seed(0)
+        params = [impl.param(5, dtype=dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)]
+        optimizer = impl.make(kind, params, master_weights=True, ema_decay=0.5)
+        with mode():
+            optimizer.set_master_weights([impl.randn(5) for _ in params])
+        impl.train(optimizer, params, 2)
+        runs.append(everything(optimizer))
+    assert_same_bits(*runs)
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_dampening_that_is_set_after_the_weights_spares_the_first_gradient(impl, in_backward):
+    params = [impl.full(3, 0.0, dtype) for dtype in (torch.bfloat16, torch.float32)]
+    optimizer = impl.make("SGD", params, lr=1.0, momentum=0.5, master_weights=True)
+    optimizer.state = {}  # Some wrappers leave a plain dict.
+    optimizer.set_master_weights([torch.ones(3, device=impl.device)] * 2)
+    optimizer.param_groups[0]["dampening"] = 0.5
+    with optimizer.step_in_backward() if in_backward else contextlib.nullcontext():
+        sum(param.sum() for param in params).backward()
+    optimizer.step()
+    assert [param.tolist() for param in params] == [[0.0] * 3] * 2

@@ -297,3 +297,14 @@ def test_bad_arguments_are_named(arguments, capsys):
     with pytest.raises(SystemExit):
         command_line.main(arguments)
     assert arguments[1] in capsys.readouterr().err.splitlines()[-1]
+
+
+@needs_triton
+def test_python_time_is_a_row_of_the_host_suite(monkeypatch):
+    from torch_ext_optim.bench import kernels
+
+    scenario = unsteady.SCENARIOS["thousand-tensors"]._replace(tensors=10)
+    monkeypatch.setitem(unsteady.SCENARIOS, "thousand-tensors", scenario)
+    row = kernels.python_time("SGD", rounds=1)
+    assert list(row) == ["optimizer", "ours_ms", "torch_fused_ms", "ratio"]
+    assert row["ratio"] == round(row["ours_ms"] / row["torch_fused_ms"], 2) > 0

@@ -57,6 +57,12 @@ def test_tensors_without_memory_are_told_apart():
     )
 
 
+def test_edits_in_place_are_counted():
+    tensor = torch.ones(2)
+    before = torch_private.version_of(tensor)
+    assert torch_private.version_of(tensor + 1) == before < torch_private.version_of(tensor.mul_(2))
+
+
 def test_autocast_and_subclasses_can_be_shut_out():
     matrix = torch.ones(2, 2).as_subclass(type("Subclass", (torch.Tensor,), {}))
     with torch.autocast("cpu"), torch_private.without_autocast(), torch_private.without_torch_function():

@@ -58,6 +58,6 @@ def calls_of(owner, name):
 
 def kept_scratch(optimizer):
     """For each block of the last step's one batch, its working copies."""
-    plan, _ = next(reversed(optimizer._driver._planner._plans.values()))
+    plan, _ = next(reversed(optimizer._step_driver._planner._plans.values()))
     (batch,) = plan.batches
     return list(batch.runner._pool._by_forms.values())

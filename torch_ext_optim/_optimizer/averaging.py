@@ -36,13 +36,13 @@ def in_the_model(optimizer: "FusedOptimizer") -> Iterator[None]:
     optimizer._refuse_inside(f"{BLOCK}()")
     params = [param for param in all_params(optimizer) if AVERAGE in optimizer.state.get(param, ())]
     originals = [param.detach().clone() for param in params]  # All before any write: they may share memory.
-    optimizer._phase.inside = BLOCK
+    optimizer._step_phase.inside = BLOCK
     try:
         _assign(params, [optimizer.state[param][AVERAGE] for param in params])
         with _resharding() if any(map(is_dtensor, params)) else nullcontext():
             yield
     finally:
-        optimizer._phase.inside = None
+        optimizer._step_phase.inside = None
         _assign(params, originals)
 
 

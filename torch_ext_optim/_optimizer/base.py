@@ -35,6 +35,7 @@ class Phase:
 
     inside: str | None = None  # The `with` block that is open.
     stepped_in_backward: bool = False  # Since the last `step()`.
+    blank_momentum: bool = False  # `set_master_weights` made the state, and no step has used it.
     groups: int = 0  # How many there are, unless a wrapper hides some.
     groups_last_step: int = -1
     made_buffers: MadeBuffers = field(default_factory=MadeBuffers)
@@ -46,8 +47,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     _torch_class: ClassVar[type[torch.optim.Optimizer]]
     _state_keys: ClassVar[tuple[str, ...]]  # Of all the rule's variants.
     # No class-level defaults: Lightning's wrapper subclasses us, and must fall through to the real instance.
-    _driver: Driver
-    _phase: Phase
+    _step_driver: Driver
+    _step_phase: Phase
 
     def _read_group(self, group: Mapping[str, Any]) -> tuple[Rule, Hyper]:
         raise NotImplementedError
@@ -62,17 +63,17 @@ class FusedOptimizer(torch.optim.Optimizer):
                 raise RuntimeError(
                     f'backend="triton" needs Triton, which cannot be imported: {error}'
                 ) from error
-        self._start(options, shard_group, fused=False)
+        self._start_driver(options, shard_group, fused=False)
 
-    def _start(self, options: Options, shard_group: Any, fused: bool | None) -> None:
-        self._driver, self._phase = Driver(options), Phase()
+    def _start_driver(self, options: Options, shard_group: Any, fused: bool | None) -> None:
+        self._step_driver, self._step_phase = Driver(options), Phase()
         self.shard_group = shard_group
         # Otherwise GradScaler does not call step() after an overflow, and the inf would never be zeroed.
         if fused or options.zero_grads:
             self._step_supports_amp_scaling = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self._phase.inside == in_backward.BLOCK:
+        if self._step_phase.inside == in_backward.BLOCK:
             self._refuse_inside("add_param_group()")
         if isinstance(param_group, dict):
             self._check_group({**self.defaults, **param_group})
@@ -82,10 +83,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
-        self._phase.groups = len(self.param_groups)
+        self._step_phase.groups = len(self.param_groups)
 
     def _check_group(self, group: dict[str, Any]) -> None:
-        options = self._driver.options
+        options = self._step_driver.options
         check_backend_flags(options.backend, group.get("foreach"), group.get("fused"))
         for name, value in options.by_name().items():
             # ZeroRedundancyOptimizer copies the constructor's arguments into every group.
@@ -108,7 +109,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         dtypes = {param.dtype for param in group["params"] if param.requires_grad} & set(DTYPES)
         try:
             for dtype in dtypes | {torch.float32}:
-                storage_for(self._read_group(group)[0], dtype, self._driver.options)
+                storage_for(self._read_group(group)[0], dtype, self._step_driver.options)
         except TensorMismatch as mismatch:
             raise ValueError(str(mismatch)) from None
 
@@ -118,37 +119,37 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         None before the first step, and without `max_grad_norm` or `skip_nonfinite`.
         """
-        return self._driver.monitor.last_norm(requests.all_params(self))
+        return self._step_driver.monitor.last_norm(requests.all_params(self))
 
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped for non-finite gradients. Reading it waits for the device."""
-        return self._driver.monitor.skipped_steps
+        return self._step_driver.monitor.skipped_steps
 
     @property
     def shard_group(self) -> Any:
         """The process group whose ranks hold different parts of the model, or None."""
-        return self._driver.monitor.shard_group
+        return self._step_driver.monitor.shard_group
 
     @shard_group.setter
     def shard_group(self, group: Any) -> None:
         if group is not None:
             if not torch.distributed.is_available() or not isinstance(group, torch.distributed.ProcessGroup):
                 raise TypeError(f"shard_group must be a torch.distributed process group, not {group!r}")
-            if not self._driver.options.needs_norm:
+            if not self._step_driver.options.needs_norm:
                 raise ValueError("shard_group has no effect without max_grad_norm or skip_nonfinite")
-        self._driver.monitor.shard_group = group
+        self._step_driver.monitor.shard_group = group
 
     @property
     def ema_decay(self) -> float | None:
         """The decay of the weight average, or None if there is none. It can be set between steps."""
-        decay = self._driver.ema_decay if hasattr(self, "_driver") else None
+        decay = self._step_driver.ema_decay if hasattr(self, "_step_driver") else None
         return vars(self).get("ema_decay") if decay is None else decay
 
     @ema_decay.setter
     def ema_decay(self, decay: float) -> None:
-        if hasattr(self, "_driver") and self._driver.ema_decay is not None:
-            self._driver.ema_decay = read_ema_decay(decay)
+        if hasattr(self, "_step_driver") and self._step_driver.ema_decay is not None:
+            self._step_driver.ema_decay = read_ema_decay(decay)
         else:  # Without the option, the name is free for a subclass that keeps an average of its own.
             vars(self)["ema_decay"] = decay
 
@@ -159,28 +160,28 @@ class FusedOptimizer(torch.optim.Optimizer):
                 Route(requests.describe(self, position), "torch", "differentiable=True was asked for")
                 for position in range(len(requests.all_params(self)))
             ]
-        with torch.no_grad(), self._driver.lock:
-            return self._driver.explain(requests.of_everything(self, self._groups()))
+        with torch.no_grad(), self._step_driver.lock:
+            return self._step_driver.explain(requests.of_everything(self, self._read_all_groups()))
 
     def get_master_weights(self) -> list[Tensor]:
         """A copy of every parameter at full precision, in the order of the param groups."""
-        if self._phase.inside == averaging.BLOCK:
+        if self._step_phase.inside == averaging.BLOCK:
             return self.get_averaged_weights()
-        return master_weights.export(self._stored(), self.state)
+        return master_weights.export(self._params_and_storage(), self.state)
 
     def set_master_weights(self, weights: Iterable[Tensor]) -> None:
         """Set every parameter and its master from full-precision weights, in the same order."""
         self._refuse_inside("set_master_weights()")
-        if not self._driver.options.master_weights:
+        if not self._step_driver.options.master_weights:
             raise RuntimeError(
                 "set_master_weights needs master_weights=True, or the extra precision would be lost"
             )
-        master_weights.load(self, self._stored(), list(weights))
+        master_weights.load(self, self._params_and_storage(), list(weights))
 
     def get_averaged_weights(self) -> list[Tensor]:
         """A copy of every parameter's average, of fp32 at least, in the order of the param groups."""
         self._require_average("get_averaged_weights()")
-        return averaging.export(self._stored(), self.state)
+        return averaging.export(self._params_and_storage(), self.state)
 
     def averaged_weights(self) -> AbstractContextManager[None]:
         """Within this block the model holds the averages. Afterwards its weights are exactly as before."""
@@ -201,7 +202,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Update every parameter that has a gradient. Returns the closure's loss."""
         if self.defaults.get("differentiable"):
             return self._torch_step(closure)
-        driver, phase = self._driver, self._phase
+        driver, phase = self._step_driver, self._step_phase
         if phase.inside:
             self._refuse_inside("step()")
         loss = None
@@ -215,7 +216,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             wrappers.check_norm_is_global(self)
         scaling = wrappers.read_scaling(self) if scaled else NO_SCALING
         with driver.lock:
-            driver.step(requests.of_gradients(self, self._groups()), scaling)
+            if phase.blank_momentum:
+                master_weights.drop_blank_momentum(self)
+            driver.step(requests.of_gradients(self, self._read_all_groups()), scaling)
         return loss
 
     def _torch_step(self, closure: Callable[[], Any] | None) -> Any:
@@ -224,10 +227,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             step = step.__wrapped__
         return step(self, closure)
 
-    def _groups(self) -> Groups:
+    def _read_all_groups(self) -> Groups:
         if graph_capture.capturing_device():
             self._check_capturable()
-        options = self._driver.options
+        options = self._step_driver.options
         decides = bool(options.skip_nonfinite or options.zero_grads)
         setups, sizes, hypers = [], [], []
         for group in self.param_groups:
@@ -247,27 +250,27 @@ class FusedOptimizer(torch.optim.Optimizer):
                 )
             graph_capture.refuse_host_tensors({key: group[key] for key in self.defaults if key in group})
 
-    def _stored(self) -> list[tuple[Tensor, Storage]]:
+    def _params_and_storage(self) -> list[tuple[Tensor, Storage]]:
         rules = [self._read_group(group)[0] for group in self.param_groups]
         return [
-            (param, checkpoint.storage_at_rest(rule, param, self._driver.options))
+            (param, checkpoint.storage_at_rest(rule, param, self._step_driver.options))
             for rule, group in zip(rules, self.param_groups)
             for param in group["params"]
         ]
 
     def _require_average(self, action: str) -> None:
-        if self._driver.ema_decay is None:
+        if self._step_driver.ema_decay is None:
             raise RuntimeError(f"{action} needs an optimizer that was constructed with ema_decay")
 
     def _refuse_inside(self, action: str) -> None:
-        if self._phase.inside:
-            raise RuntimeError(f"{action} cannot be used inside `with optimizer.{self._phase.inside}()`")
+        if self._step_phase.inside:
+            raise RuntimeError(f"{action} cannot be used inside `with optimizer.{self._step_phase.inside}()`")
 
     @disable_dynamo
     def state_dict(self) -> dict[str, Any]:
-        if self._phase.inside == averaging.BLOCK:
+        if self._step_phase.inside == averaging.BLOCK:
             self._refuse_inside("state_dict()")
-        self._phase.made_buffers.follow(self.state)
+        self._step_phase.made_buffers.follow(self.state)
         saved = super().state_dict()
         if "state" in saved:  # A hook may have made it anything.
             saved["state"] = without_unstarted(saved["state"])
@@ -285,20 +288,20 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         # Last before the load and first after it, so that the user's hooks see whole checkpoints.
         with (
-            self._driver.lock,
+            self._step_driver.lock,
             self.register_load_state_dict_pre_hook(check),
             self.register_load_state_dict_post_hook(lambda _: checkpoint.install(self, held_back), True),
         ):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._phase.inside == averaging.BLOCK:
+        if self._step_phase.inside == averaging.BLOCK:
             self._refuse_inside("Copying or pickling the optimizer")
-        options = self._driver.options.by_name() | {"ema_decay": self._driver.ema_decay}
+        options = self._step_driver.options.by_name() | {"ema_decay": self._step_driver.ema_decay}
         own = {"options": options, "skipped_steps": self.skipped_steps}
         if self.shard_group is not None:
             own["shard_group"] = _Shared(self.shard_group)
-        self._phase.made_buffers.follow(self.state)
+        self._step_phase.made_buffers.follow(self.state)
         started = without_unstarted(self.state)
         state = (
             self.state if all(map(is_, started.values(), self.state.values())) else defaultdict(dict, started)
@@ -310,9 +313,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__setstate__({key: value for key, value in state.items() if key != _PICKLE_KEY})
         if own is not None:
             shard_group = own["shard_group"].group if "shard_group" in own else None
-            self._start(Options.named(**own["options"]), shard_group, self.defaults.get("fused"))
-            self._driver.monitor.skipped_before = own["skipped_steps"]
-            self._phase.groups = len(self.param_groups)
+            self._start_driver(Options.named(**own["options"]), shard_group, self.defaults.get("fused"))
+            self._step_driver.monitor.skipped_before = own["skipped_steps"]
+            self._step_phase.groups = len(self.param_groups)
 
 
 class _Shared:

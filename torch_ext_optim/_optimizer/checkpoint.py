@@ -36,6 +36,8 @@ _TORCH_KEYS = {
     "acc_delta", "ax", "col_var", "eta", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq",
     "momentum_buffer", "mu", "mu_product", "prev", "row_var", "square_avg", "step_size", "sum", "variance",
 }  # fmt: skip
+# Without `ema_decay`, an average may be one that the user keeps.
+_REPLACED_KEYS = set(ADDED_KEYS) - {AVERAGE}
 
 
 class Accepted(NamedTuple):
@@ -55,7 +57,7 @@ def storage_at_rest(rule: Rule, param: Tensor, options: Options) -> Storage:
 def accept(optimizer: "FusedOptimizer", state_dict: Mapping[str, Any]) -> Accepted:
     """Raises ValueError if the checkpoint does not fit. Leaves `state_dict` as it is."""
     saved_groups, unsaid = groups_to_load(state_dict)
-    groups, options = optimizer.param_groups, optimizer._driver.options
+    groups, options = optimizer.param_groups, optimizer._step_driver.options
     _check_counts(saved_groups, groups)
     owners = [
         (number, saved_id, param)
@@ -85,9 +87,9 @@ def accept(optimizer: "FusedOptimizer", state_dict: Mapping[str, Any]) -> Accept
         if not all(stray_masters(param, state, storage).values()):
             losses.setdefault("master", lost_master_warning(name, param))
         if state.get(AVERAGE) is not None and options.ema_decay is None:
-            losses.setdefault(AVERAGE, "The saved weight average is dropped. To keep it, pass ema_decay.")
+            losses[AVERAGE] = f"The saved {AVERAGE} is kept, but no step updates it without ema_decay."
         held_back.append((param, converted))
-        replaced = (converted.keys() - {COUNT}).union(ADDED_KEYS)
+        replaced = (converted.keys() - {COUNT}).union(_REPLACED_KEYS)
         states[saved_id] = {key: value for key, value in state.items() if key not in replaced}
     for loss in losses.values():
         warnings.warn(loss, stacklevel=2)
@@ -100,7 +102,7 @@ def accept(optimizer: "FusedOptimizer", state_dict: Mapping[str, Any]) -> Accept
 
 
 def install(optimizer: "FusedOptimizer", held_back: list[tuple[Tensor, State]]) -> None:
-    optimizer._phase.made_buffers = MadeBuffers()
+    optimizer._step_phase.made_buffers, optimizer._step_phase.blank_momentum = MadeBuffers(), False
     for param, converted in held_back:
         state = optimizer.state[param]
         if isinstance(state.get(COUNT), Tensor) and COUNT in converted:  # torch has chosen its device.
@@ -138,7 +140,7 @@ def _listed_states(saved: Mapping[Any, Any], saved_ids: set[Any]) -> dict[Any, A
 def _read_saved_group(optimizer: "FusedOptimizer", number: int, saved: Mapping[str, Any]) -> Rule:
     try:
         rule, _ = optimizer._read_group({**_OLD_DEFAULTS, **saved})
-        storage_for(rule, torch.float32, optimizer._driver.options)
+        storage_for(rule, torch.float32, optimizer._step_driver.options)
     except KeyError as missing:
         raise ValueError(
             f"Cannot load param group {number}: it lacks {missing}, so it is another optimizer's"

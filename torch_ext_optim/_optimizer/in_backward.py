@@ -16,7 +16,7 @@ from .._tensors.memory_layout import is_addressable
 from .._tensors.overlap import address_reader, overlapping_runs
 from .._tensors.unwrap import is_dtensor, local
 from .._torch_private import as_one_step, disable_dynamo, version_of
-from . import requests
+from . import master_weights, requests
 from .wrappers import NEED_ALL_GRADIENTS, in_process_group
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ BUCKET_BYTES = 16 << 20
 @contextmanager
 def stepping(optimizer: "FusedOptimizer") -> Iterator[None]:
     optimizer._refuse_inside(f"{BLOCK}()")
-    for name in optimizer._driver.options.in_use():
+    for name in optimizer._step_driver.options.in_use():
         if name in NEED_ALL_GRADIENTS:
             raise RuntimeError(
                 f"{BLOCK}() cannot go with {name}, which needs all gradients before the first update. "
@@ -42,18 +42,18 @@ def stepping(optimizer: "FusedOptimizer") -> Iterator[None]:
         buckets = Buckets(optimizer)
         for param in _steppable_early(buckets.params):
             stack.enter_context(param.register_post_accumulate_grad_hook(buckets.add))
-        optimizer._phase.inside = BLOCK
-        stack.callback(setattr, optimizer._phase, "inside", None)
+        optimizer._step_phase.inside = BLOCK
+        stack.callback(setattr, optimizer._step_phase, "inside", None)
         # A scaler cannot be seen from here. This makes its next call reach `step()`, which refuses it.
-        optimizer._phase.stepped_in_backward = optimizer._step_supports_amp_scaling = True
+        optimizer._step_phase.stepped_in_backward = optimizer._step_supports_amp_scaling = True
         yield
         buckets.finish()
 
 
 def return_to_steps(optimizer: "FusedOptimizer", scaled: bool) -> None:
     """Call from the first `step()` after a block."""
-    optimizer._phase.stepped_in_backward = False
-    if not (optimizer.defaults.get("fused") or optimizer._driver.options.zero_grads):
+    optimizer._step_phase.stepped_in_backward = False
+    if not (optimizer.defaults.get("fused") or optimizer._step_driver.options.zero_grads):
         vars(optimizer).pop("_step_supports_amp_scaling", None)
     if scaled and all(param.grad is None for param in requests.all_params(optimizer)):
         raise RuntimeError(
@@ -143,7 +143,7 @@ class Buckets:
         self._step(left)
 
     def _read_groups(self) -> Groups:
-        self._groups = self._groups or self._optimizer._groups()
+        self._groups = self._groups or self._optimizer._read_all_groups()
         return self._groups
 
     def _refuse_edited(self, bucket: _Bucket) -> None:
@@ -164,8 +164,10 @@ class Buckets:
             )
 
     def _step(self, positions: set[int]) -> None:
-        driver, ordered = self._optimizer._driver, tuple(sorted(positions))
+        driver, ordered = self._optimizer._step_driver, tuple(sorted(positions))
         with driver.lock:
+            if self._optimizer._step_phase.blank_momentum:
+                master_weights.drop_blank_momentum(self._optimizer)
             request = requests.of_positions(self._optimizer, self._read_groups(), self.params, ordered)
             driver.step(request, keep_grads=True)  # A gradient may be a view of one that backward needs.
         self._stepped |= positions

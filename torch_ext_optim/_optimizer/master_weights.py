@@ -1,12 +1,13 @@
 """Export and import full-precision weights."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
-from torch.optim import Optimizer
 
 from .._rules.base import TensorMismatch
 from .._state.completion import apply_changes, missing_slots
@@ -18,6 +19,9 @@ from .._state.slots import AVERAGE, COUNT, State, Storage
 from .._tensors.unwrap import local
 from .requests import describe
 
+if TYPE_CHECKING:
+    from .base import FusedOptimizer
+
 
 @torch.no_grad()
 def export(stored: list[tuple[Tensor, Storage]], states: Mapping[Tensor, State]) -> list[Tensor]:
@@ -25,7 +29,7 @@ def export(stored: list[tuple[Tensor, Storage]], states: Mapping[Tensor, State])
 
 
 @torch.no_grad()
-def load(optimizer: Optimizer, stored: list[tuple[Tensor, Storage]], weights: list[Tensor]) -> None:
+def load(optimizer: "FusedOptimizer", stored: list[tuple[Tensor, Storage]], weights: list[Tensor]) -> None:
     if len(weights) != len(stored):
         raise ValueError(f"Got {len(weights)} weights for {len(stored)} parameters")
     for position, ((param, _), weight) in enumerate(zip(stored, weights)):
@@ -38,7 +42,8 @@ def load(optimizer: Optimizer, stored: list[tuple[Tensor, Storage]], weights: li
     for (param, storage), weight in zip(stored, weights):
         state = optimizer.state.get(param, {})
         # An average that has yet to leave its weight starts from the new one.
-        restarts = AVERAGE in state and _are_equal(state[AVERAGE], full_weight(param, state, storage))
+        has_average = AVERAGE in state and storage.output_slots
+        restarts = has_average and _are_equal(state[AVERAGE], full_weight(param, state, storage))
         apply_changes(state, dict.fromkeys(stray_masters(param, state, storage)))
         if storage.weight_format.slot is None:
             param.copy_(weight)
@@ -53,7 +58,26 @@ def load(optimizer: Optimizer, stored: list[tuple[Tensor, Storage]], weights: li
     for param, storage in stored:
         has_adams_master = storage.rule.counting == "saved" and storage.weight_slots
         if has_adams_master or (is_first and param.requires_grad):
-            _complete(param, optimizer.state[param], storage)
+            with _outside_inference_mode():
+                _complete(param, optimizer.state.setdefault(param, {}), storage)
+    optimizer._step_phase.blank_momentum |= is_first
+
+
+def drop_blank_momentum(optimizer: "FusedOptimizer") -> None:
+    """Before the first step. Dampening may have been set since `load` made the buffers: see `_complete`."""
+    optimizer._step_phase.blank_momentum = False
+    for param, storage in optimizer._params_and_storage():
+        state = optimizer.state.get(param, {})
+        for slot in storage.state_slots if storage.rule.counting == "private" else ():
+            if state.get(slot.key) is not None and not local(state[slot.key]).any():
+                del state[slot.key]
+
+
+@contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    """State that is made in inference mode could never be updated outside it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def _are_equal(average: Tensor, weight: Tensor) -> bool:
@@ -65,7 +89,8 @@ def _set_master(param: Tensor, weight: Tensor, state: State, storage: Storage) -
     exact = local(weight).to(param.device, torch.float32, copy=True)
     rounded, rest = storage.weight_format.encode([exact], halfway)
     if state.get(master.key) is None:  # Otherwise written in place, where a CUDA graph will look.
-        state[master.key] = torch.empty_like(param, dtype=master.dtype)
+        with _outside_inference_mode():
+            state[master.key] = torch.empty_like(param, dtype=master.dtype)
     master.bits(local(state[master.key])).copy_(rest)
     local(param).copy_(rounded)
     increment_version(param)

@@ -66,7 +66,7 @@ def _request(
     params: list[Tensor],
     grads: list[Any],
 ) -> Request:
-    state, made_buffers = optimizer.state, optimizer._phase.made_buffers
+    state, made_buffers = optimizer.state, optimizer._step_phase.made_buffers
     made_buffers.follow(state)
     # Hashing a tensor is a Python call, so look-ups are avoided while the state is in parameter order.
     in_order = len(state) == len(params) and all(map(is_, state, params))
@@ -76,7 +76,8 @@ def _request(
 
     def adopt(position: int, changes: State) -> None:
         apply_changes(state.setdefault(everyone[position], {}), changes)
-        if optimizer._driver.options.skip_nonfinite or hasattr(optimizer, "found_inf"):  # It may be skipped.
+        may_be_skipped = optimizer._step_driver.options.skip_nonfinite or hasattr(optimizer, "found_inf")
+        if may_be_skipped:
             made_buffers.note(everyone[position], changes)
 
     return Request(groups, everyone, positions, params, grads, states, partial(describe, optimizer), adopt)

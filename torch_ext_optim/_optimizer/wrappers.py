@@ -43,9 +43,11 @@ def _holds_only_its_part(optimizer: "FusedOptimizer") -> bool:
 
 def check_norm_is_global(optimizer: "FusedOptimizer") -> None:
     """It only warns: groups may have been removed for good, and FSDP1 may be replicating."""
-    phase, groups = optimizer._phase, len(optimizer.param_groups)
+    phase, groups = optimizer._step_phase, len(optimizer.param_groups)
     phase.groups_last_step = groups
-    names = " and ".join(name for name in optimizer._driver.options.in_use() if name in NEED_ALL_GRADIENTS)
+    names = " and ".join(
+        name for name in optimizer._step_driver.options.in_use() if name in NEED_ALL_GRADIENTS
+    )
     if names and groups < phase.groups:
         warnings.warn(
             f"{names} can see only {groups} of the optimizer's {phase.groups} param groups. If a wrapper "

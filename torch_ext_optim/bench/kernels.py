@@ -1,4 +1,4 @@
-"""With no GPU: the sm_90 machine code of each kernel variant."""
+"""With no GPU: each kernel variant's sm_90 machine code, and the Triton path's Python time."""
 
 import argparse
 from collections.abc import Iterable
@@ -10,7 +10,10 @@ import torch
 
 from .offline import compile_for, inspect_cubin, variant_launches
 from .output.files import write_json
+from .timing import unsteady
 from .timing.machine import describe_machine
+
+_CPU = torch.device("cpu")
 
 
 def _print_row(cells: Iterable[Any]) -> None:
@@ -32,13 +35,25 @@ def machine_code() -> list[dict[str, Any]]:
     return rows
 
 
+def python_time(kind: str, rounds: int = 41) -> dict[str, Any]:
+    """The `host` suite's steady case: a step on 1,000 tensors, with no kernel run on either side."""
+    contenders = unsteady.contender_flags(_CPU, host=True)
+    results = unsteady.run_case("thousand-tensors", kind, contenders, _CPU, rounds, host=True)["results"]
+    ours, theirs = (results[name]["wall_ms"] for name in contenders)
+    return {"optimizer": kind, "ours_ms": ours, "torch_fused_ms": theirs, "ratio": round(ours / theirs, 2)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m torch_ext_optim.bench.kernels", description=__doc__)
     parser.add_argument(
         "--json", type=Path, metavar="FILE", help="write the results, with hardware and versions"
     )
     args = parser.parse_args()
-    results = {"machine": describe_machine(torch.device("cpu")), "sm_90": machine_code()}
+    times = [python_time(kind) for kind in ("AdamW", "SGD")]
+    for row in (times[0], *(time.values() for time in times)):
+        _print_row(row)
+    print()
+    results = {"machine": describe_machine(_CPU), "python_time": times, "sm_90": machine_code()}
     write_json(results, args.json)
 
 
