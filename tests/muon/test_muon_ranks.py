@@ -96,7 +96,7 @@ def test_on_nccl(world_size, backend, tmp_path):
 def test_the_zero_redundancy_example_shares_out_the_state_and_resumes_exactly(tmp_path):
     ranks = min(2, torch.cuda.device_count()) if CUDA else 2
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    example = ROOT / "examples" / "muon_zero.py", "--steps", 8, "--out", tmp_path
+    example = ROOT / "examples" / "distributed" / "muon_zero.py", "--steps", 8, "--out", tmp_path
     printed = run_python(*torchrun, f"--nproc-per-node={ranks}", *example, **ON_LOOPBACK)
     share, first, last, resumed = map(float, re.findall(r"\d+\.\d+", printed))
     assert share == pytest.approx(100 / ranks, abs=5)

@@ -19,7 +19,8 @@ need = importlib.import_module if os.environ.get("CI") else pytest.importorskip
 @pytest.fixture
 def run_example(monkeypatch, capsys):
     """Calls an example's `main` with these arguments, and returns what it printed."""
-    monkeypatch.syspath_prepend(ROOT / "examples")
+    for folder in ("basics", "trainer", "lightning"):
+        monkeypatch.syspath_prepend(ROOT / "examples" / folder)
 
     def run(name, *args):
         monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
@@ -48,6 +49,14 @@ def state_bytes(optimizer, param):
     return sum(tensor.nbytes for tensor in optimizer.state[param].values() if tensor.dim()) / param.numel()
 
 
+def test_the_index_lists_every_example_and_each_finds_the_helpers():
+    folder = ROOT / "examples"
+    programs = {path for path in folder.glob("*/*.py") if path.parent.name != "helpers"}
+    listed = re.findall(r"\]\((\w+/\w+\.py)\)", (folder / "README.md").read_text(encoding="utf-8"))
+    assert {folder / link for link in listed} == programs
+    assert all((path.parent / "helpers").samefile(folder / "helpers") for path in programs)
+
+
 def test_train(run_example, tmp_path):
     lines = run_example("train", "--steps", 12, "--out", tmp_path).splitlines()
     rows = [line for line in lines if line.startswith("torch")]
@@ -61,8 +70,8 @@ def test_train(run_example, tmp_path):
 
 def test_precision(run_example, monkeypatch, tmp_path):
     pytest.importorskip("matplotlib")
-    import language_model
     import precision
+    from helpers import language_model
 
     # Most CPUs are very slow at bf16 products, so the model and the batch are made smaller.
     monkeypatch.setattr(language_model, "Transformer", functools.partial(language_model.Transformer, 64, 1))
@@ -76,7 +85,7 @@ def test_precision(run_example, monkeypatch, tmp_path):
 
 
 def test_peak_memory_is_the_most_that_was_held_at_once(run_example, capsys):
-    from peak_memory import print_peak_memory
+    from helpers.peak_memory import print_peak_memory
 
     with print_peak_memory("Three in turn"):
         first = torch.ones(10**6, device="cuda" if CUDA else "cpu")
@@ -184,7 +193,7 @@ def torchrun(name, *args):
     return run_python(
         *("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"),
         f"--nproc-per-node={1 if CUDA else 2}",
-        *(ROOT / "examples" / f"{name}.py", *args),
+        *(ROOT / "examples" / "distributed" / f"{name}.py", *args),
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     )
 

@@ -1,4 +1,4 @@
-"""The two `examples/in_backward_*.py` recipes, against ordinary steps under the same trainer."""
+"""The two `examples/*/in_backward_*.py` recipes, against ordinary steps under the same trainer."""
 
 import importlib
 import os
@@ -21,7 +21,8 @@ pytestmark = [
 
 @pytest.fixture(autouse=True)
 def examples_on_the_path(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
+    for folder in ("trainer", "lightning"):
+        monkeypatch.syspath_prepend(ROOT / "examples" / folder)
     monkeypatch.setattr(internals.in_backward, "BUCKET_BYTES", 4096)
     monkeypatch.setattr(os, "environ", os.environ.copy())  # Trainer leaves its choices there.
     yield

@@ -2,7 +2,7 @@
 
 import argparse
 
-from language_model import TEXT
+from helpers.language_model import TEXT
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import torch_ext_optim

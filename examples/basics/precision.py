@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 
 import torch
-from language_model import MEMORY_MODES, batch, new_model, show_progress
+from helpers.language_model import MEMORY_MODES, batch, new_model, show_progress
 from matplotlib.figure import Figure
 
 import torch_ext_optim

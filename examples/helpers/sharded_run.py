@@ -6,10 +6,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from language_model import batch
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim import Optimizer
+
+from .language_model import batch
 
 
 def train(model: nn.Module, optimizer: Optimizer, steps: range) -> list[float]:

@@ -10,7 +10,7 @@ import argparse
 from pathlib import Path
 
 import torch
-from language_model import (
+from helpers.language_model import (
     CONTEXT,
     DEVICE,
     TEXT,
@@ -20,8 +20,8 @@ from language_model import (
     encode,
     show_progress,
 )
+from helpers.peak_memory import print_peak_memory
 from matplotlib.figure import Figure
-from peak_memory import print_peak_memory
 from torch import Tensor, nn
 from torch.optim import Optimizer
 

@@ -7,8 +7,8 @@ instead, which splits Trainer's groups.
 
 from pathlib import Path
 
+from helpers.trainer_run import DATASET, new_arguments, new_bf16_llama, train_and_resume
 from torch import nn
-from trainer_run import DATASET, new_arguments, new_bf16_llama, train_and_resume
 from transformers import Trainer
 
 import torch_ext_optim

@@ -6,7 +6,7 @@ as usual. For fp32 weights, leave out `stochastic_rounding`.
 
 from pathlib import Path
 
-from trainer_run import DATASET, new_arguments, new_bf16_llama, train_and_resume
+from helpers.trainer_run import DATASET, new_arguments, new_bf16_llama, train_and_resume
 from transformers import Trainer
 
 import torch_ext_optim

@@ -1,6 +1,6 @@
 """Keep weights, gradients and state in host memory with FSDP2, step there, and resume from a checkpoint.
 
-    OMP_NUM_THREADS=8 torchrun --standalone --nproc-per-node 2 examples/fsdp_cpu_offload.py --bytes 6
+    OMP_NUM_THREADS=8 torchrun --standalone --nproc-per-node 2 examples/distributed/fsdp_cpu_offload.py
 
 Start one process for each GPU. One is enough. FSDP2 copies each layer to the GPU only while that layer
 computes, so the optimizer sees CPU shards, and steps them with its C kernel. Set OMP_NUM_THREADS to each
@@ -17,8 +17,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from language_model import DEVICE, MEMORY_MODES, new_model
-from sharded_run import train_and_resume
+from helpers.language_model import DEVICE, MEMORY_MODES, new_model
+from helpers.sharded_run import train_and_resume
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard

@@ -1,6 +1,6 @@
 """Share out Muon's work and state among DDP's ranks with ZeroRedundancyOptimizer, and resume a run.
 
-    torchrun --standalone --nproc-per-node 2 examples/muon_zero.py
+    torchrun --standalone --nproc-per-node 2 examples/distributed/muon_zero.py
 
 Under plain DDP every rank orthogonalises every matrix. ZeroRedundancyOptimizer gives each rank some whole
 parameters to step, and then broadcasts the new weights. Start one process for each GPU.
@@ -14,8 +14,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from language_model import DEVICE, new_model
-from sharded_run import train
+from helpers.language_model import DEVICE, new_model
+from helpers.sharded_run import train
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 

@@ -1,6 +1,6 @@
 """Step during backward under Lightning, resume the run, and compare its peak memory.
 
-    python examples/in_backward_lightning.py
+    python examples/lightning/in_backward_lightning.py
 
 Copy `InBackwardModule.optimizer_step` into your own LightningModule. Lightning calls that hook once for each
 optimizer step, with a closure that runs the last micro-batch.
@@ -11,8 +11,8 @@ import tempfile
 
 import lightning
 import torch
+from helpers.peak_memory import print_peak_memory
 from lightning.pytorch.callbacks import ModelCheckpoint
-from peak_memory import print_peak_memory
 from torch import nn
 
 import torch_ext_optim

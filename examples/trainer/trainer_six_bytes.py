@@ -5,7 +5,7 @@ The 6 bytes are a bf16 weight, its bf16 gradient, and one byte for each of AdamW
 
 from pathlib import Path
 
-from trainer_run import DATASET, new_arguments, new_bf16_llama, train_and_resume
+from helpers.trainer_run import DATASET, new_arguments, new_bf16_llama, train_and_resume
 from transformers import Trainer
 
 import torch_ext_optim

@@ -3,7 +3,7 @@
 import argparse
 
 import torch
-from language_model import DEVICE, MEMORY_MODES, TEXT, call_in_fp32_on_cpu, show_progress
+from helpers.language_model import DEVICE, MEMORY_MODES, TEXT, call_in_fp32_on_cpu, show_progress
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -1,6 +1,6 @@
 """Train with Muon under FSDP2 in 6 bytes a parameter, and resume through torch.distributed.checkpoint.
 
-    torchrun --standalone --nproc-per-node 2 examples/muon_fsdp.py
+    torchrun --standalone --nproc-per-node 2 examples/distributed/muon_fsdp.py
 
 Start one process for each GPU. This has run only without a GPU, on gloo. NCCL has not run.
 """
@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from language_model import DEVICE, new_model
-from sharded_run import train_and_resume
+from helpers.language_model import DEVICE, new_model
+from helpers.sharded_run import train_and_resume
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard

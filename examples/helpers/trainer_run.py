@@ -8,10 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from language_model import TEXT
-from peak_memory import print_peak_memory
 from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments, set_seed
+
+from .language_model import TEXT
+from .peak_memory import print_peak_memory
 
 WINDOW = 16
 _WINDOWS = torch.tensor(list(TEXT.encode()[: 1000 * WINDOW])).split(WINDOW)

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 import torch
-from language_model import DEVICE, batch, new_model, show_progress
+from helpers.language_model import DEVICE, batch, new_model, show_progress
 
 import torch_ext_optim
 

@@ -1,6 +1,6 @@
 """Step during backward under Hugging Face's Trainer, resume the run, and compare its peak memory.
 
-    python examples/in_backward_trainer.py
+    python examples/trainer/in_backward_trainer.py
 
 Copy `InBackwardTrainer` and the optimizer's arguments into your own program. Trainer's logged `grad_norm` is
 0 with it, because the gradients are gone by the time that Trainer measures them.
@@ -11,8 +11,8 @@ import tempfile
 
 import torch
 import transformers
-from language_model import batch
-from peak_memory import print_peak_memory
+from helpers.language_model import batch
+from helpers.peak_memory import print_peak_memory
 
 import torch_ext_optim
 
