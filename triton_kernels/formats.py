@@ -10,6 +10,8 @@ import triton.language as tl
 from .memory import load, narrow, store, widen
 from .noise import draw
 
+_LEAST_NORMAL_FP16 = tl.constexpr(2.0**-14)
+_GREATEST_FP16 = tl.constexpr(65504.0)
 _LEAST_SQUARE_BITS = tl.constexpr(31 << 23)
 _LEAST_SQUARE = tl.constexpr(2.0**-96)
 _GREATEST_SQUARE = tl.constexpr(1.75 * 2.0**31)
@@ -41,6 +43,22 @@ def store_stochastic(
         value = values[index].to(tl.float32)
         high = (value.to(tl.int32, bitcast=True) + draw(noise, STREAM + index, 16)) >> 16
         store(addresses[index], span, tl.where(value != value, 0x7FC0, high), tl.int16, ACCESS)
+
+
+@triton.jit
+def store_stochastic_fp16(
+    addresses: tl.tuple, span: tl.tuple, values: tl.tuple, noise: tl.tensor,
+    STREAM: tl.constexpr, DTYPE: tl.constexpr, ACCESS: tl.constexpr,
+) -> None:  # fmt: skip
+    weight = values[0]
+    magnitude = tl.abs(weight)
+    lifted = magnitude + tl.maximum(magnitude, _LEAST_NORMAL_FP16)
+    bits = (lifted.to(tl.int32, bitcast=True) + draw(noise, STREAM, 13)) & -(1 << 13)
+    lifted = bits.to(tl.float32, bitcast=True)
+    rounded = tl.minimum(lifted - _LEAST_NORMAL_FP16, lifted * 0.5)
+    signed = rounded.to(tl.int32, bitcast=True) | (weight.to(tl.int32, bitcast=True) & -0x80000000)
+    in_range = magnitude <= _GREATEST_FP16  # False for NaN.
+    store(addresses[0], span, tl.where(in_range, signed.to(tl.float32, bitcast=True), weight), DTYPE, ACCESS)
 
 
 @triton.jit
@@ -117,6 +135,7 @@ def store_packed(
 FORMATS = {
     "plain": (load_plain, store_plain),
     "stochastic": (load_plain, store_stochastic),
+    "stochastic_fp16": (load_plain, store_stochastic_fp16),
     "residual": (load_residual, store_residual),
     "copy": (load_copy, store_copy),
     "packed": (load_packed, store_packed),

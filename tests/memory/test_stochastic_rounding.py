@@ -1,4 +1,4 @@
-"""bf16 is rounded without bias, by noise that depends only on the step, the element and its gradient."""
+"""16 bits are rounded without bias, by noise that depends only on the step, the element and its gradient."""
 
 import copy
 
@@ -14,14 +14,14 @@ from support import (
     everything,
     internals,
     params_of,
-    refused,
     through_file,
 )
 from torch import nn
 
 import torch_ext_optim
 
-BF16 = torch.bfloat16
+BF16, FP16 = torch.bfloat16, torch.float16
+both_dtypes = pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 SIZE = 8192
 GAP = 2.0**-8  # Between the bf16 values just under 1.
 
@@ -48,6 +48,53 @@ def test_small_updates_add_up(impl, kind):
     for _ in range(10):
         optimizer.step()
     assert param.double().mean().item() == pytest.approx(0.99, abs=4e-4)
+
+
+def test_fp16_keeps_its_moments_in_bf16_where_they_do_not_underflow(impl):
+    param = impl.full(2048, 1.0, FP16)
+    optimizer = impl.make("Adam", [param], lr=1e-4, stochastic_rounding=True)
+    param.grad = torch.full_like(param, 1e-3)
+    for _ in range(10):
+        optimizer.step()
+    assert [optimizer.state[param][key].dtype for key in ("exp_avg", "exp_avg_sq")] == [BF16, BF16]
+    assert 1 - param.double().mean().item() == pytest.approx(1e-3, rel=0.05)
+
+
+def test_fp16_is_unbiased_at_every_magnitude(impl):
+    """Each row starts on an fp16 value, and moves a quarter of the way to a neighbour."""
+    least = 2.0**-24
+    pairs = [(0, least), (least, 0), (37 * least, 38 * least), (1023 * least, 1024 * least)]
+    pairs += [(1024 * least, 1023 * least), (2048 * least, 2050 * least), (1, 1 - 2.0**-11), (65504, 65472)]
+    starts, ends = torch.tensor([*pairs, *((-start, -end) for start, end in pairs)], device=impl.device).T
+    param = nn.Parameter(starts[:, None].repeat(1, 2048).half())
+    optimizer = plain_sgd(impl, [param], lr=0.25)
+    param.grad.copy_((starts - ends)[:, None])
+    optimizer.step()
+    moved = param == ends[:, None]
+    assert (moved | (param == starts[:, None])).all()
+    assert (moved.double().mean(1) - 0.25).abs().max() < 0.04
+
+
+@pytest.mark.parametrize(("dtype", "change"), [(FP16, 15.0), (BF16, 1e30)], ids=str)
+def test_noise_does_not_push_the_largest_value_to_infinity(impl, dtype, change):
+    largest = torch.finfo(dtype).max
+    param = impl.full(500, -largest, dtype)
+    optimizer = plain_sgd(impl, [param], lr=change)
+    optimizer.step()
+    assert (param == -largest).all()
+    optimizer.param_groups[0]["lr"] = largest * torch.finfo(dtype).eps
+    optimizer.step()
+    assert (param == -torch.inf).all()
+
+
+def test_complex32_is_rounded_as_pairs_of_fp16(impl):
+    param = nn.Parameter(torch.view_as_complex(torch.ones(1024, 2, dtype=FP16, device=impl.device)))
+    param.grad = torch.view_as_complex(torch.full((1024, 2), 1e-3, dtype=FP16, device=impl.device))
+    optimizer = impl.make("Adam", [param], lr=1e-4, stochastic_rounding=True)
+    for _ in range(10):
+        optimizer.step()
+    assert optimizer.state[param]["exp_avg_sq"].dtype == torch.complex64
+    assert 1 - torch.view_as_real(param).double().mean().item() == pytest.approx(1e-3, rel=0.05)
 
 
 def test_each_value_goes_to_a_neighbour_and_is_right_on_average(impl, kind):
@@ -107,17 +154,18 @@ def test_the_noise_keeps_changing(impl, start):
 @pytest.mark.parametrize(
     "kernels", [side for side in IMPLEMENTATIONS if side in (NATIVE, TRITON)], ids=lambda side: side.name
 )
-def test_all_backends_draw_the_same_noise(monkeypatch, kernels):
+@pytest.mark.parametrize(("dtype", "scale"), [(BF16, 1), (FP16, 1), (FP16, 2.0**-14)], ids=str)
+def test_all_backends_draw_the_same_noise(monkeypatch, kernels, dtype, scale):
     internals.use_cpu_block(monkeypatch, 4000)
     results = []
     for side in (FOREACH, kernels):
         shapes = [(5,), (70, 41), (4, 3, 9, 11)]
-        params = [nn.Parameter(torch.ones(shape, dtype=BF16, device=side.device)) for shape in shapes]
+        params = [nn.Parameter(torch.full(shape, scale, dtype=dtype, device=side.device)) for shape in shapes]
         params[2].data = params[2].data.to(memory_format=torch.channels_last)
         optimizer = plain_sgd(side, params, lr=GAP / 2, momentum=1 / 1024)
         torch.manual_seed(1)
         for param in params:  # Few bits, so that the arithmetic is exact on every backend.
-            param.grad.copy_(torch.randint(-8, 9, param.shape) / 8)
+            param.grad.copy_(torch.randint(-8, 9, param.shape) / 8 * scale)
         optimizer.step()
         optimizer.step()
         results.append(everything(optimizer))
@@ -176,11 +224,12 @@ def test_fp32_parameters_are_not_affected(impl, kind):
     assert_same_bits(*results)
 
 
-def test_values_that_need_no_rounding_survive(impl):
-    values = torch.tensor([0.0, 1.0, -3.0, 2.0**-133, torch.inf, -torch.inf, torch.nan], device=impl.device)
-    param = nn.Parameter(values.repeat(50).to(BF16))
+@both_dtypes
+def test_every_16_bit_value_survives_a_step_of_zero(impl, dtype):
+    values = torch.arange(-(1 << 15), 1 << 15, device=impl.device).short().view(dtype)
+    param = nn.Parameter(values.clone())
     plain_sgd(impl, [param], lr=0.0).step()
-    torch.testing.assert_close(param.float(), values.repeat(50), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(param.data, values, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_sparse_gradient_rounds_as_the_dense_one(impl):
@@ -195,23 +244,10 @@ def test_a_sparse_gradient_rounds_as_the_dense_one(impl):
     assert_same_bits(*results)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "options", "message"),
-    [(torch.float16, {}, "use master_weights=True"), (BF16, {"master_weights": True}, "and state_bits")],
-)
-def test_meaningless_combinations_are_refused(kind, dtype, options, message):
-    with pytest.raises(ValueError, match=message):
-        getattr(torch_ext_optim, kind)([FOREACH.param(2, dtype=dtype)], stochastic_rounding=True, **options)
-
-
-def test_fp16_that_comes_later_is_refused(impl):
-    params = [impl.param(2, dtype=BF16), impl.param(2, dtype=BF16)]
-    optimizer = impl.make("Adam", params, stochastic_rounding=True)
-    with refused(optimizer, ValueError, "master_weights"):
-        optimizer.add_param_group({"params": [impl.param(2, dtype=torch.float16)]})
-    params[1].data = params[1].data.half()
-    with refused(optimizer, RuntimeError, "parameter 1 of group 0: .*master_weights"):
-        impl.train(optimizer, params)
+def test_it_cannot_go_with_masters(kind):
+    params = [FOREACH.param(2, dtype=BF16)]
+    with pytest.raises(ValueError, match="and state_bits"):
+        getattr(torch_ext_optim, kind)(params, stochastic_rounding=True, master_weights=True)
 
 
 def test_state_follows_a_model_that_is_cast_up(impl):

@@ -69,7 +69,9 @@ KERNEL_TESTS = {
     "test_each_value_goes_to_a_neighbour_and_is_right_on_average": "AdamW",
     "test_the_noise_keeps_changing": EVERY_CASE,
     "test_all_backends_draw_the_same_noise": EVERY_CASE,
-    "test_values_that_need_no_rounding_survive": EVERY_CASE,
+    "test_every_16_bit_value_survives_a_step_of_zero": EVERY_CASE,
+    "test_fp16_is_unbiased_at_every_magnitude": EVERY_CASE,
+    "test_noise_does_not_push_the_largest_value_to_infinity": EVERY_CASE,
     "test_it_follows_the_full_precision_weights": "AdamW",
     "test_it_sees_a_bf16_weight_before_it_is_rounded": EVERY_CASE,
     # Muon's two passes.

@@ -54,6 +54,28 @@ class _Stochastic(Format):
         ]
 
 
+class _StochasticFp16(Format):
+    """The same for fp16, whose range is narrow enough that both its ends need care.
+
+    Below 2**-14, fp16's spacing stops shrinking and fp32's does not. So a magnitude x is lifted to
+    x + max(x, 2**-14), where fp16 always drops the last 13 bits. Beyond the largest finite value there is no
+    upper neighbour, so such a value is rounded to the nearest.
+    """
+
+    name = "stochastic_fp16"
+    stochastic = True
+
+    def encode(self, values: list[Tensor], draw: Draw) -> list[Tensor]:
+        (value,), limits = values, torch.finfo(torch.float16)
+        magnitude = value.abs()
+        in_range = magnitude.clamp(max=limits.max)
+        excess = magnitude.sub_(in_range)  # This also carries infinity and NaN past the rounding.
+        lifted = in_range.clamp(min=limits.smallest_normal).add_(in_range)
+        lifted.view(torch.int32).add_(draw(0, 13)).bitwise_and_(-(1 << 13))
+        rounded = torch.minimum(lifted - limits.smallest_normal, lifted.mul_(0.5), out=in_range)
+        return [rounded.add_(excess).copysign_(value)]
+
+
 class _Residual(Format):
     """A bf16 weight's master: its bits are the parameter's, shifted up, plus a signed 16-bit residual.
 
@@ -105,4 +127,5 @@ def halfway(stream: int, bits: int) -> Tensor:
 
 
 PLAIN, STOCHASTIC = Format(), _Stochastic()
+STOCHASTIC_WEIGHTS: dict[torch.dtype, Format] = {torch.bfloat16: STOCHASTIC, torch.float16: _StochasticFp16()}
 MASTERS: dict[torch.dtype, Format] = {torch.bfloat16: _Residual(), torch.float16: _Copy()}

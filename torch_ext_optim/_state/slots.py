@@ -9,7 +9,7 @@ import torch
 from .._options import Formats
 from .._rules.base import Rule, TensorMismatch
 from .._tensors.dtypes import at_least_fp32
-from .formats import MASTERS, PLAIN, STOCHASTIC, Format, Slot
+from .formats import MASTERS, PLAIN, STOCHASTIC, STOCHASTIC_WEIGHTS, Format, Slot
 from .packed_moments import PACKED_MOMENTS
 
 State = dict[str, Any]
@@ -65,10 +65,8 @@ class Storage:
 def storage_for(rule: Rule, dtype: torch.dtype, formats: Formats, writes_updates: bool = False) -> Storage:
     """Raises `TensorMismatch` if the options mean nothing for this rule or dtype."""
     weight_format = MASTERS.get(dtype, PLAIN) if formats.master_weights else PLAIN
-    if formats.stochastic_rounding and dtype is torch.bfloat16:
-        weight_format = STOCHASTIC
-    elif formats.stochastic_rounding and dtype.to_real() is torch.float16:
-        raise TensorMismatch("stochastic_rounding=True is for bf16. For fp16, use master_weights=True")
+    if formats.stochastic_rounding:
+        weight_format = STOCHASTIC_WEIGHTS.get(dtype.to_real(), PLAIN)
 
     outputs = [Slot(UPDATE, None)] if writes_updates else []
     if formats.keeps_average:
@@ -79,7 +77,10 @@ def storage_for(rule: Rule, dtype: torch.dtype, formats: Formats, writes_updates
 def _state_storage(
     rule: Rule, dtype: torch.dtype, formats: Formats, weight_format: Format
 ) -> tuple[Format, tuple[Slot, ...]]:
-    bits = formats.state_bits or (16 if weight_format.stochastic else 32 if weight_format.slot else None)
+    bits = formats.state_bits
+    if bits is None and weight_format is not PLAIN:
+        # 16 bits mean bf16, in which an fp16 weight's moments do not underflow. There is no complex bf16.
+        bits = 16 if weight_format.stochastic and not dtype.is_complex else 32
     if bits in (8, 16) and dtype.is_complex:
         raise TensorMismatch(f"state_bits={bits} has no complex format: use state_bits=32")
     if bits == 8:

@@ -4,7 +4,9 @@
 #include "memory.h"
 #include "noise.h"
 
-enum { PLAIN, STOCHASTIC, RESIDUAL, COPY, PACKED };
+enum { PLAIN, STOCHASTIC, STOCHASTIC_FP16, RESIDUAL, COPY, PACKED };
+
+#define SIGN_BIT 0x80000000
 
 INLINE floats load_residual(const int64_t *at, Span span) {
     words upper = load_upper(at[0], span);
@@ -24,11 +26,25 @@ INLINE reals load_weight(const int64_t *at, Span span) {
     return load(at[0], span, PARAM);
 }
 
+#define LEAST_NORMAL_FP16 0x1p-14f
+#define GREATEST_FP16 65504.0f
+
+// `noise` has 13 bits.
+INLINE void store_stochastic_fp16(int64_t address, Span span, floats weight, words noise) {
+    floats magnitude = (floats)((words)weight & ~SIGN_BIT);
+    // Only a subnormal is lifted. The twins also double the other values, which changes no bit that is kept.
+    floats lift = WHERE(magnitude < LEAST_NORMAL_FP16, SPLAT(floats, LEAST_NORMAL_FP16), SPLAT(floats, 0));
+    floats rounded = (floats)(((words)(magnitude + lift) + noise) & -(1 << 13)) - lift;
+    floats with_sign = (floats)((words)rounded | ((words)weight & SIGN_BIT));
+    WRITE(address, span, TO_FP16(WHERE(magnitude <= GREATEST_FP16, with_sign, weight)));  // Keeps NaN.
+}
+
 INLINE void store_weight(const int64_t *at, Span span, reals weight, words hash) {
     floats narrow = CONVERT(weight, floats);
     if (WEIGHT_FORMAT == PLAIN || WEIGHT_FORMAT == COPY) store(at[0], span, weight, PARAM);
     if (WEIGHT_FORMAT == COPY) store(at[1], span, weight, FLOAT32);
     if (WEIGHT_FORMAT == STOCHASTIC) store_bf16(at[0], span, narrow, draw(hash, 0, 16));
+    if (WEIGHT_FORMAT == STOCHASTIC_FP16) store_stochastic_fp16(at[0], span, narrow, draw(hash, 0, 13));
     if (WEIGHT_FORMAT == RESIDUAL) {
         store_bf16(at[0], span, narrow, SPLAT(words, 0x8000));
         store_upper(at[1], span, (words)narrow << 16);
@@ -37,7 +53,6 @@ INLINE void store_weight(const int64_t *at, Span span, reals weight, words hash)
 
 #define LEAST_SQUARE_BITS (31 << 23)
 #define GREATEST_SQUARE_BITS (LEAST_SQUARE_BITS + (511 << 21))
-#define SIGN_BIT 0x80000000
 
 INLINE void load_packed(int64_t address, Span span, reals *moments) {
     words word = load_upper(address, span);
