@@ -9,7 +9,7 @@ import triton
 from torch import nn
 
 import torch_ext_optim
-from torch_ext_optim.bench.offline import compile_for, inspect_cubin, recorded_launches, variant_launches
+from tools.offline import compile_for, inspect_cubin, recorded_launches, variant_launches
 
 # Registers and instruction counts are the compiler's choice. Another release's must not fail a user's run,
 # so there only `check_results` applies, and a test of the machine code should say that it was skipped.

@@ -52,7 +52,7 @@ def test_flags_that_contradict_the_backend_are_refused(kind, flags):
 
 @needs_triton
 def test_one_update_launch_for_each_dtype_across_groups(kind):
-    from torch_ext_optim.bench.offline import recorded_launches
+    from tools.offline import recorded_launches
 
     params = [
         nn.Parameter(torch.ones(size, dtype=dtype))
@@ -194,7 +194,7 @@ print(param.tolist())
 
 @needs_triton
 def test_clipping_and_skipping_take_four_launches_and_no_torch_op(kind):
-    from torch_ext_optim.bench.offline import recorded_launches
+    from tools.offline import recorded_launches
 
     params = [nn.Parameter(torch.ones(size)) for size in (3, 50_000)]
     for param in params:

@@ -31,7 +31,7 @@ def test_explain_gives_each_matrixs_path(impl):
 
 @needs_triton
 def test_muons_launches_do_not_grow_with_the_number_of_matrices():
-    from torch_ext_optim.bench.offline import recorded_launches
+    from tools.offline import recorded_launches
 
     params = [nn.Parameter(torch.ones(shape)) for shape in [(4, 6), (9, 3), (5,)] * 30]
     for param in params:

@@ -94,7 +94,7 @@ def cost_per_tensor(side, count):
 @on_cpu_paths_and(TRITON)
 def test_ten_thousand_tensors_cost_no_more_each_than_one_thousand(impl):
     """Counted, not timed. The benchmark's sweep has the times."""
-    from torch_ext_optim.bench.offline import recorded_launches
+    from tools.offline import recorded_launches
 
     with recorded_launches():
         cost_per_tensor(impl, 10)

@@ -418,7 +418,7 @@ def test_bad_arguments_are_named(arguments, capsys):
 
 @needs_triton
 def test_python_time_is_a_row_of_the_host_suite(monkeypatch):
-    from torch_ext_optim.bench import kernels
+    from tools import kernels
 
     scenario = unsteady.SCENARIOS["thousand-tensors"]._replace(tensors=10)
     monkeypatch.setitem(unsteady.SCENARIOS, "thousand-tensors", scenario)

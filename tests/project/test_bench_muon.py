@@ -9,9 +9,10 @@ import pytest
 import torch
 from torch import nn
 
+from tools import tables
 from torch_ext_optim import bench
 from torch_ext_optim.bench import __main__ as command_line
-from torch_ext_optim.bench.output import tables, text
+from torch_ext_optim.bench.output import text
 from torch_ext_optim.bench.timing import (
     clocks,
     contenders,

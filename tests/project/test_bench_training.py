@@ -12,9 +12,10 @@ import torch
 from support import ROOT, assert_same_bits
 from torch import nn
 
+from tools import tables
 from torch_ext_optim.bench import __main__ as command_line
 from torch_ext_optim.bench import benchmark_training
-from torch_ext_optim.bench.output import tables, text
+from torch_ext_optim.bench.output import text
 from torch_ext_optim.bench.timing import contenders, machine, models, training
 
 CPU = torch.device("cpu")

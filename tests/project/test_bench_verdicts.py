@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import pytest
 from support import ROOT
 
+from tools import tables
 from torch_ext_optim.bench import __main__ as command_line
 from torch_ext_optim.bench import processes
-from torch_ext_optim.bench.output import compare, tables, text, verdicts
+from torch_ext_optim.bench.output import compare, text, verdicts
 from torch_ext_optim.bench.output.files import read_folder
 from torch_ext_optim.bench.timing import clocks, machine, turns
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from support import CUDA, ROOT, run_python
 
-from torch_ext_optim.bench import publish
+from tools import publish
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LIBRARY_BY_PAGE = {"benchmarks.md": "torch", "migrating.md": "bitsandbytes", "trainers.md": "transformers"}
@@ -108,7 +108,7 @@ def test_tables_are_current():
     refreshed = publish.refreshed_pages(ROOT)
     assert refreshed
     for page, text in refreshed.items():
-        assert page.read_text(encoding="utf-8") == text, "run: python -m torch_ext_optim.bench.publish"
+        assert page.read_text(encoding="utf-8") == text, "run: python -m tools.publish"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

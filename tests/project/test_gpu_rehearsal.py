@@ -15,13 +15,13 @@ import pytest
 import torch
 from support import CUDA, FOREACH, ROOT, TRITON, gpu_tests, internals, needs_cuda, needs_triton
 
+from tools import tables, targets
+from tools.gpu import __main__ as gpu
+from tools.gpu import stage as stage_module
+from tools.gpu.stage import GRACE_SECONDS, Stage
+from tools.gpu.stages import BENCHMARKS, SECONDS, STAGES, Choices
 from torch_ext_optim.bench import __main__ as command_line
 from torch_ext_optim.bench import suites
-from torch_ext_optim.bench.gpu import __main__ as gpu
-from torch_ext_optim.bench.gpu import stage as stage_module
-from torch_ext_optim.bench.gpu.stage import GRACE_SECONDS, Stage
-from torch_ext_optim.bench.gpu.stages import BENCHMARKS, SECONDS, STAGES, Choices
-from torch_ext_optim.bench.output import tables, targets
 from torch_ext_optim.bench.output.files import read_folder
 from torch_ext_optim.bench.timing import clocks, contenders, floors, machine, models, training
 
@@ -177,7 +177,7 @@ def test_a_failed_stage_is_reported_after_the_others_have_run(tmp_path, monkeypa
 
 SANITIZER = """
 import os, runpy, sys
-from torch_ext_optim.bench.offline import recorded_launches
+from tools.offline import recorded_launches
 
 print(*sys.argv[1:5], os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"])
 _, _, module, *sys.argv[1:] = sys.argv[5:]
@@ -191,7 +191,7 @@ print(*{launch.kernel.__name__ for launch in launches})
 @needs_triton
 def test_the_sanitizer_is_given_every_kind_of_kernel(tmp_path, monkeypatch):
     """The stand-in for the sanitizer lists its program's launches."""
-    from torch_ext_optim.bench.offline import variant_launches
+    from tools.offline import variant_launches
 
     program = tmp_path / "compute-sanitizer"
     program.write_text(f"#!{sys.executable}{SANITIZER}")
@@ -210,7 +210,7 @@ def test_the_sanitizer_is_given_every_kind_of_kernel(tmp_path, monkeypatch):
 
 @needs_triton
 def test_both_of_muons_kernels_are_among_the_compiled_variants():
-    from torch_ext_optim.bench.offline import variant_launches
+    from tools.offline import variant_launches
 
     settings_by_rule = {}
     for labels, launches in variant_launches():
@@ -312,7 +312,7 @@ def test_the_committed_figures_are_of_right_results():
 
 @pytest.fixture
 def tune():
-    from torch_ext_optim.bench import tune
+    from tools import tune
 
     shipped = copy.deepcopy(tune.settings.SETTINGS)
     yield tune

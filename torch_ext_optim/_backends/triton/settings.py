@@ -1,6 +1,6 @@
 """Block size, warps and cache hints.
 
-`bench.tune` chooses them offline, since autotuning would apply the update once for each trial.
+`tools.tune` chooses them offline, since autotuning would apply the update once for each trial.
 """
 
 import json

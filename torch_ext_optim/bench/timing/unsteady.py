@@ -147,7 +147,7 @@ def run_case(
 
     with warm_allocator(0, device), contextlib.ExitStack() as stack:
         if host:
-            from ..offline import recorded_launches  # It needs Triton.
+            from .recording import recorded_launches  # It needs Triton.
 
             launches = stack.enter_context(recorded_launches())
         taken = field.take_turns(Player.turn, turns)

@@ -9,11 +9,10 @@ from unittest import mock
 import torch
 
 import torch_ext_optim
-
-from ... import functional
-from ..._backends.triton import kernels
-from ..._backends.triton.settings import settings_key
-from .recording import Launch, recorded_launches
+from torch_ext_optim import functional
+from torch_ext_optim._backends.triton import kernels
+from torch_ext_optim._backends.triton.settings import settings_key
+from torch_ext_optim.bench.timing.recording import Launch, recorded_launches
 
 _RULES: dict[str, tuple[str, dict[str, Any]]] = {
     "SGD": ("SGD", {}),

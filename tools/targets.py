@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..timing.contenders import ELEMENTWISE, SIX_BYTES
-from .compare import Record, share_of_copy, speed_up
+from torch_ext_optim.bench.output.compare import Record, share_of_copy, speed_up
+from torch_ext_optim.bench.timing.contenders import ELEMENTWISE, SIX_BYTES
 
 _BIG, _ALL = ("gpt2", "llama"), ("gpt2", "resnet50", "lora", "tiny", "llama")
 

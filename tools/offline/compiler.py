@@ -12,7 +12,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from .recording import Launch
+from torch_ext_optim.bench.timing.recording import Launch
 
 TARGETS = {
     "sm_75": GPUTarget("cuda", 75, 32),

@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..output.files import write_json
-from ..timing.machine import CHECKOUT
+from torch_ext_optim.bench.output.files import write_json
+from torch_ext_optim.bench.timing.machine import CHECKOUT
 
 # How long an interrupted job may take to write its report, before it is killed.
 # xdist first waits ten seconds for a worker that is stuck in a test.

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import torch
 
-from ..output import targets, text
-from ..output.files import read_folder
-from ..suites import Run
-from ..timing.machine import CHECKOUT, describe_machine
+from torch_ext_optim.bench.output import text
+from torch_ext_optim.bench.output.files import read_folder
+from torch_ext_optim.bench.suites import Run
+from torch_ext_optim.bench.timing.machine import CHECKOUT, describe_machine
+
+from .. import targets
 from .stage import Stage
 from .stages import SECONDS, STAGES, Choices
 

@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 import torch
 
 import torch_ext_optim
+from torch_ext_optim._backends.triton import settings
+from torch_ext_optim.bench.output.files import write_json
+from torch_ext_optim.bench.timing import clocks
+from torch_ext_optim.bench.timing.contenders import HYPERPARAMETERS
+from torch_ext_optim.bench.timing.machine import describe_machine, usable_cores
+from torch_ext_optim.bench.timing.turns import first_line
+from torch_ext_optim.bench.timing.workloads import Shapes, gpt2
 
-from .._backends.triton import settings
 from . import offline
-from .output.files import write_json
-from .timing import clocks
-from .timing.contenders import HYPERPARAMETERS
-from .timing.machine import describe_machine, usable_cores
-from .timing.turns import first_line
-from .timing.workloads import Shapes, gpt2
 
 Settings = dict[str, int]
 Trial = dict[str, Any]
@@ -161,7 +161,7 @@ def tune(kernel: Kernel, seconds: Callable[[], float], pool: Executor, workers: 
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m torch_ext_optim.bench.tune", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.tune", description=__doc__)
     add = parser.add_argument
     names = dict.fromkeys(name for kernel in _kernels() for name in (kernel.place[0], kernel.name))
     add("--kernels", nargs="+", choices=names, metavar="NAME", help=f"some of: {', '.join(names)}")

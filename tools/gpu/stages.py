@@ -14,9 +14,10 @@ from pathlib import Path
 
 import torch
 
-from ..output.files import write_json
-from ..timing import contenders
-from ..timing.machine import usable_cores
+from torch_ext_optim.bench.output.files import write_json
+from torch_ext_optim.bench.timing import contenders
+from torch_ext_optim.bench.timing.machine import usable_cores
+
 from .stage import Stage
 
 _BENCH = (sys.executable, "-m", "torch_ext_optim.bench")
@@ -82,7 +83,7 @@ def _sanitize(stage: Stage, choices: Choices) -> None:
         return
     # Inside the caching allocator's large blocks, a stray access would look valid.
     env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", **({"TRITON_INTERPRET": "1"} if choices.rehearse else {})}
-    target = [sys.executable, "-m", "torch_ext_optim.bench.gpu.every_kernel", "--device", choices.device.type]
+    target = [sys.executable, "-m", "tools.gpu.every_kernel", "--device", choices.device.type]
     for tool in _SANITIZER_TOOLS[: 1 if choices.rehearse else None]:
         stage.run(tool, [program, "--tool", tool, "--error-exitcode", "1", *target], env)
 
@@ -140,7 +141,7 @@ def _bench_with_peers(name: str, stage: Stage, choices: Choices) -> None:
 
 
 def _tune(rules: Sequence[str], stage: Stage, choices: Choices) -> None:
-    command = [sys.executable, "-m", "torch_ext_optim.bench.tune", "--kernels"]
+    command = [sys.executable, "-m", "tools.tune", "--kernels"]
     command += [f"{rules[0]} 8", "--rehearse"] if choices.rehearse else rules
     stage.run(rules[0], [*command, "--json", _fresh_file(stage, f"tune-{rules[0]}")])
 

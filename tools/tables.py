@@ -4,9 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ..timing.contenders import SIX_BYTES, is_ours
-from . import targets, text
-from .compare import (
+from torch_ext_optim.bench.output import text
+from torch_ext_optim.bench.output.compare import (
     Record,
     baseline,
     best_rival,
@@ -16,7 +15,10 @@ from .compare import (
     speed_up,
     speed_ups_by_process,
 )
-from .text import mode_title, number
+from torch_ext_optim.bench.output.text import mode_title, number
+from torch_ext_optim.bench.timing.contenders import SIX_BYTES, is_ours
+
+from . import targets
 
 Results = Mapping[str, Record]  # By file name.
 Table = Callable[[Record], str]  # From one file to its Markdown.

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from torch_ext_optim.bench.output.files import write_json
+from torch_ext_optim.bench.timing import unsteady
+from torch_ext_optim.bench.timing.machine import describe_machine
+
 from .offline import compile_for, inspect_cubin, variant_launches
-from .output.files import write_json
-from .timing import unsteady
-from .timing.machine import describe_machine
 
 _CPU = torch.device("cpu")
 
@@ -44,7 +45,7 @@ def python_time(kind: str, rounds: int = 41) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m torch_ext_optim.bench.kernels", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.kernels", description=__doc__)
     parser.add_argument(
         "--json", type=Path, metavar="FILE", help="write the results, with hardware and versions"
     )

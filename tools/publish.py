@@ -6,8 +6,9 @@ A table stands between `<!-- table: NAME -->` and `<!-- end -->` in README.md or
 import re
 from pathlib import Path
 
-from .output.files import read_folder
-from .output.tables import TABLES, has_chart
+from torch_ext_optim.bench.output.files import read_folder
+
+from .tables import TABLES, has_chart
 
 _MARKED = re.compile(r"<!-- table: (\S+) -->.*?<!-- end -->", re.DOTALL)
 
@@ -24,7 +25,7 @@ def refreshed_pages(root: Path) -> dict[Path, str]:
 
 
 def main() -> None:
-    from .output import charts
+    from torch_ext_optim.bench.output import charts
 
     root = Path.cwd()
     if not (root / "docs" / "results").is_dir():
