@@ -19,6 +19,7 @@ ROW_WIDTH = 16
 # `inputs` has the address of each tensor's gradient. Then, for each group, it has HYPER_WIDTH fp64 values:
 # lr, weight_decay, decoupled, maximize, ema_decay, and four of the rule's own. As many addresses follow. An
 # address other than 0 is that of a tensor, which overrides its value. The table is uploaded when it changes.
+FIRST_RULE_HYPER = 5
 HYPER_WIDTH = 9
 FP64_TAG = 1  # Added to the address of an fp64 hyperparameter. Untagged ones are fp32.
 # The first groups' learning rates are launch arguments instead, so that a scheduler causes no upload.

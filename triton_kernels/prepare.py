@@ -9,16 +9,24 @@ import triton.language as tl
 
 from .memory import from_bits, load_or
 from .tables import (
+    AVERAGE_GAIN,
     COEFFICIENT_WIDTH,
     COUNT_ADDRESS,
-    FIRST_SHARED_COEFFICIENT,
+    FIRST_RULE_COEFFICIENT,
+    FIRST_RULE_HYPER,
     FP64_TAG,
+    GRAD_FACTOR,
+    GRAD_LIMIT,
     GROUP,
     HYPER_WIDTH,
     INLINE_RATES,
+    KEEP,
+    L2,
     LIVE,
     NOISE_STEP,
     ROW_WIDTH,
+    SHRINK,
+    UNSCALE,
 )
 
 
@@ -89,20 +97,27 @@ def prepare_kernel(
     inline_bits = every_lane
     for index in tl.static_range(INLINE_RATES):
         inline_bits = tl.where(number == index, inline_rates[index].to(tl.int64), inline_bits)
-    hypers: tl.tuple = ()
-    for column in tl.static_range(HYPER_WIDTH):
-        hypers += (_hyper(group, column),)
-    table_lr, weight_decay, decoupled, maximize, ema_decay = hypers[:5]
+    shared_hypers: tl.tuple = ()
+    for column in tl.static_range(FIRST_RULE_HYPER):
+        shared_hypers += (_hyper(group, column),)
+    table_lr, weight_decay, decoupled, maximize, ema_decay = shared_hypers
+    rule_hypers: tl.tuple = ()
+    for column in tl.static_range(FIRST_RULE_HYPER, HYPER_WIDTH):
+        rule_hypers += (_hyper(group, column),)
     lr = table_lr + from_bits(inline_bits)  # One of the two is zero.
     tiny: tl.constexpr = 2.0**-1022 if coefficients.dtype.element_ty.is_fp64() else 2.0**-126
-    derived = DERIVE(lr, hypers[5:], count, tl.full((), tiny, tl.float64))
+    derived = DERIVE(lr, rule_hypers, count, tl.full((), tiny, tl.float64))
 
     inverse_scale = load_or(unscale + every_lane, 1.0, tl.float64)
     grad_factor = (1 - 2 * maximize) * inverse_scale * load_or(clip + every_lane, 1.0, tl.float64)
-    l2 = tl.where(decoupled != 0, 0, weight_decay)
-    shrink = tl.where(decoupled != 0, lr * weight_decay, 0)  # The share of the weight that decay takes away.
-    values = (inverse_scale, grad_factor, from_bits(limit), l2, 1 - shrink, shrink, 1 - ema_decay)
-    values += derived
+    shrink = tl.where(decoupled != 0, lr * weight_decay, 0)
     tl.store(out + LIVE, tl.where(live, 1.0, 0.0), mask=in_range)
-    for index in tl.static_range(len(values)):
-        tl.store(out + FIRST_SHARED_COEFFICIENT + index, values[index], mask=in_range)
+    tl.store(out + UNSCALE, inverse_scale, mask=in_range)
+    tl.store(out + GRAD_FACTOR, grad_factor, mask=in_range)
+    tl.store(out + GRAD_LIMIT, from_bits(limit), mask=in_range)
+    tl.store(out + L2, tl.where(decoupled != 0, 0, weight_decay), mask=in_range)
+    tl.store(out + SHRINK, shrink, mask=in_range)
+    tl.store(out + KEEP, 1 - shrink, mask=in_range)
+    tl.store(out + AVERAGE_GAIN, 1 - ema_decay, mask=in_range)
+    for index in tl.static_range(len(derived)):
+        tl.store(out + FIRST_RULE_COEFFICIENT + index, derived[index], mask=in_range)

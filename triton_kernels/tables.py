@@ -20,6 +20,7 @@ AVERAGE_ADDRESS = tl.constexpr(layout.AVERAGE_ADDRESS)
 WEIGHT_ADDRESSES = tl.constexpr(layout.WEIGHT_ADDRESSES)
 STATE_ADDRESSES = tl.constexpr(layout.STATE_ADDRESSES)
 ROW_WIDTH = tl.constexpr(layout.ROW_WIDTH)
+FIRST_RULE_HYPER = tl.constexpr(layout.FIRST_RULE_HYPER)
 HYPER_WIDTH = tl.constexpr(layout.HYPER_WIDTH)
 FP64_TAG = tl.constexpr(layout.FP64_TAG)
 INLINE_RATES = tl.constexpr(layout.INLINE_RATES)
@@ -28,8 +29,14 @@ COEFFICIENT_WIDTH = tl.constexpr(layout.COEFFICIENT_WIDTH)
 # `coefficients`: in the arithmetic's dtype, one row a tensor, written by the preparing kernel.
 LIVE = tl.constexpr(0)  # 0 if the step is skipped.
 NOISE_STEP = tl.constexpr(1)  # The cell holds an int32.
-# Seven that every rule has, which `prepare_kernel` lists, and then up to five of the rule's own.
-FIRST_SHARED_COEFFICIENT = tl.constexpr(2)
+UNSCALE = tl.constexpr(2)  # The inverse of a GradScaler's scale.
+GRAD_FACTOR = tl.constexpr(3)  # Unscaling, clipping by norm and `maximize`, in one.
+GRAD_LIMIT = tl.constexpr(4)  # `max_grad_value`.
+L2 = tl.constexpr(5)  # The weight decay, if it is added to the gradient.
+SHRINK = tl.constexpr(6)  # The share of the weight that decoupled decay takes away.
+KEEP = tl.constexpr(7)  # 1 - SHRINK.
+AVERAGE_GAIN = tl.constexpr(8)  # 1 - `ema_decay`.
+FIRST_RULE_COEFFICIENT = tl.constexpr(9)  # The rest are what the rule's `derive` returns.
 
 
 # `owners`: int32, the row of each block, written by this kernel once for each batch.

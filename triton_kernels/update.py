@@ -7,13 +7,20 @@ from .memory import WIDE, load, store, widen
 from .noise import hash_elements
 from .tables import (
     AVERAGE_ADDRESS,
+    AVERAGE_GAIN,
     COEFFICIENT_WIDTH,
     FIRST_BLOCK,
     FIRST_ELEMENT,
-    FIRST_SHARED_COEFFICIENT,
+    FIRST_RULE_COEFFICIENT,
+    GRAD_FACTOR,
+    GRAD_LIMIT,
+    KEEP,
+    L2,
     LIVE,
     NOISE_STEP,
+    SHRINK,
     STATE_ADDRESSES,
+    UNSCALE,
     UPDATE_ADDRESS,
     WEIGHT_ADDRESSES,
     locate_block,
@@ -40,13 +47,17 @@ def update_kernel(
     STATE: tl.constexpr,
     UPDATE: tl.constexpr,
     AVERAGE: tl.constexpr,
+    GREATEST_GRAD: tl.constexpr,
     CLAMP: tl.constexpr,
     GRAD_WRITE: tl.constexpr,
     HINTS: tl.constexpr,
     BLOCK: tl.constexpr,
     PART: tl.constexpr,
 ) -> None:
-    """`PARAM` to `AVERAGE` are dtypes. `STATE`, `UPDATE` and `AVERAGE` are None without such a tensor."""
+    """`PARAM` to `AVERAGE` are dtypes. `STATE`, `UPDATE` and `AVERAGE` are None without such a tensor.
+
+    `GREATEST_GRAD` is the state format's limit on gradients, or None. `CLAMP` is for `max_grad_value`.
+    """
     block = first_block + tl.program_id(0)
     tensor, row, start, remaining = locate_block(rows, owners, block, FIRST_BLOCK, BLOCK)
     span = (start, tl.arange(0, BLOCK), remaining)
@@ -72,7 +83,7 @@ def update_kernel(
         _update_block(
             addresses, weights, states, row, coefficient_row, span,
             APPLY, EXACT, LOAD_WEIGHT, STORE_WEIGHT, LOAD_STATES, STORE_STATES,
-            PARAM, GRAD, STATE, UPDATE, AVERAGE, CLAMP, GRAD_WRITE, WIDE + HINTS,
+            PARAM, GRAD, STATE, UPDATE, AVERAGE, GREATEST_GRAD, CLAMP, GRAD_WRITE, WIDE + HINTS,
         )  # fmt: skip
     elif live:
         # A tail or a misaligned block. Taken whole, it would need more registers than the wide path.
@@ -82,7 +93,7 @@ def update_kernel(
             _update_block(
                 addresses, weights, states, row, coefficient_row, part,
                 APPLY, EXACT, LOAD_WEIGHT, STORE_WEIGHT, LOAD_STATES, STORE_STATES,
-                PARAM, GRAD, STATE, UPDATE, AVERAGE, CLAMP, GRAD_WRITE, HINTS,
+                PARAM, GRAD, STATE, UPDATE, AVERAGE, GREATEST_GRAD, CLAMP, GRAD_WRITE, HINTS,
             )  # fmt: skip
             done += PART
     else:  # The step is skipped.
@@ -111,6 +122,7 @@ def _update_block(
     STATE: tl.constexpr,
     UPDATE: tl.constexpr,
     AVERAGE: tl.constexpr,
+    GREATEST_GRAD: tl.constexpr,
     CLAMP: tl.constexpr,
     GRAD_WRITE: tl.constexpr,
     ACCESS: tl.constexpr,
@@ -126,10 +138,17 @@ def _update_block(
             states += (widen(stored[index], arithmetic),)
     if AVERAGE is not None:
         average = load(average_address, span, AVERAGE, ACCESS)
-    coefficients: tl.tuple = ()
-    for index in tl.static_range(FIRST_SHARED_COEFFICIENT, COEFFICIENT_WIDTH):
-        coefficients += (tl.load(coefficient_row + index),)
-    unscale, grad_factor, grad_limit, l2, keep, shrink, average_gain = coefficients[:7]
+    # All loads come before the first store, which could otherwise be taken to change them.
+    unscale = tl.load(coefficient_row + UNSCALE)
+    grad_factor = tl.load(coefficient_row + GRAD_FACTOR)
+    grad_limit = tl.load(coefficient_row + GRAD_LIMIT)
+    l2 = tl.load(coefficient_row + L2)
+    keep = tl.load(coefficient_row + KEEP)
+    shrink = tl.load(coefficient_row + SHRINK)
+    average_gain = tl.load(coefficient_row + AVERAGE_GAIN)
+    rule_coefficients: tl.tuple = ()
+    for column in tl.static_range(FIRST_RULE_COEFFICIENT, COEFFICIENT_WIDTH):
+        rule_coefficients += (tl.load(coefficient_row + column),)
     # The compiler drops this where no format rounds stochastically.
     noise_step = tl.load((coefficient_row + NOISE_STEP).to(tl.pointer_type(tl.int32), bitcast=True))
     noise = hash_elements(tl.load(row + FIRST_ELEMENT), span, noise_step, raw_grad)
@@ -140,7 +159,11 @@ def _update_block(
         grad = tl.where(grad > grad_limit, grad_limit, tl.where(grad < -grad_limit, -grad_limit, grad))
     # Fused as in torch, since Adam magnifies what is left when the two cancel. And 0 * inf would be NaN.
     grad = tl.where(l2 != 0, tl.fma(l2, weight, grad), grad)
-    change, new_states = APPLY(grad, states, coefficients[7:], EXACT)
+    if GREATEST_GRAD is not None:
+        # 0 * infinity is NaN, so a gradient that is not finite still shows in the weight.
+        greatest = tl.full((), GREATEST_GRAD, arithmetic)
+        grad = tl.fma(grad, 0.0, tl.clamp(grad, -greatest, greatest))
+    change, new_states = APPLY(grad, states, rule_coefficients, EXACT)
 
     if UPDATE is None:
         weight = weight * keep + change

@@ -1,6 +1,7 @@
 """32, 16 and 8 bits for each moment: the format, its accuracy, and checkpoints across all three."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -261,16 +262,38 @@ def test_a_skipped_step_changes_no_bit(impl, options):
     assert_same_bits(everything(optimizer), before)
 
 
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e30])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_a_bad_gradient_shows_in_the_weight_and_leaves_a_valid_word(impl, bad):
     param = impl.full(2, 0.0)
     optimizer = impl.make("Adam", [param], state_bits=8)
     param.grad = torch.tensor([bad, 1.0], device=impl.device)
     optimizer.step()
-    assert param.isnan().tolist() == [bad != 1e30, False]
+    assert param.isnan().tolist() == [True, False]
     mean, square = moments(optimizer)
     assert square[0] == 1.75 * 2.0**31
     assert mean[0].abs().item() == pytest.approx(31.5 * square[0].sqrt().item())
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+@pytest.mark.parametrize(("grad", "decay"), [(1e6, 0.0), (-1e30, 0.0), (0.0, 1e6), (1e6, -1e6 + 1e4)])
+def test_huge_gradients_do_not_enlarge_steps(impl, grad, decay, maximize):
+    """The word's v stops at 4e9, so the gradient is clamped, once L2 decay has been added to it."""
+    param = impl.full(512, 1.0)
+    optimizer = impl.make("Adam", [param], lr=1e-4, betas=(0.5, 0.5), state_bits=8, maximize=maximize)
+    optimizer.param_groups[0]["weight_decay"] = decay
+    param.grad = torch.full_like(param, -grad if maximize else grad)
+    for _ in range(5):
+        optimizer.step()
+    assert 1 - param.mean().item() == pytest.approx(math.copysign(5e-4, grad + decay), rel=0.03)
+
+
+def test_gradients_are_clamped_only_once_they_are_unscaled(impl):
+    param = impl.full(4096, 0.0)
+    optimizer = impl.make("Adam", [param], betas=(0.0, 0.0), state_bits=8)
+    optimizer.grad_scale, optimizer.found_inf = torch.tensor([2.0**30, 0], device=impl.device)
+    param.grad = torch.full_like(param, 2.0**31)
+    optimizer.step()
+    assert (moments(optimizer)[1] == 4).all()
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,7 @@ KERNEL_TESTS = {
     "test_state_has_that_many_bits_whatever_the_dtype": EVERY_CASE,
     "test_a_bad_gradient_shows_in_the_weight_and_leaves_a_valid_word": EVERY_CASE,
     "test_each_value_goes_to_a_neighbour_and_is_right_on_average": "AdamW",
+    "test_huge_gradients_do_not_enlarge_steps": "False",
     "test_the_noise_keeps_changing": EVERY_CASE,
     "test_all_backends_draw_the_same_noise": EVERY_CASE,
     "test_every_16_bit_value_survives_a_step_of_zero": EVERY_CASE,

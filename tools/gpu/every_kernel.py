@@ -22,6 +22,7 @@ _FORMATS: list[tuple[torch.dtype, dict[str, Any]]] = [
     (torch.bfloat16, _GRADIENT_OPTIONS),
     (torch.bfloat16, {"master_weights": True, "state_bits": 16}),
     (torch.bfloat16, {"stochastic_rounding": True}),
+    (torch.float16, {"stochastic_rounding": True}),
     (torch.float16, {"master_weights": True, "fused": True}),
 ]
 _ADAM_ONLY: list[tuple[torch.dtype, dict[str, Any]]] = [

@@ -32,6 +32,7 @@ _STORAGE: dict[str, tuple[torch.dtype, torch.dtype, dict[str, Any]]] = {
     "fp16 master": (_FP16, _FP16, _MASTER),
     "bf16, fp32 grad": (_BF16, _FP32, {}),
     "bf16 stochastic": (_BF16, _BF16, _STOCHASTIC),
+    "fp16 stochastic": (_FP16, _FP16, _STOCHASTIC),
     "bf16 stochastic, 8-bit state": (_BF16, _BF16, {**_STOCHASTIC, "state_bits": 8}),
     "bf16 master, 16-bit state": (_BF16, _BF16, {**_MASTER, "state_bits": 16}),
     "bf16 master, 8-bit state": (_BF16, _BF16, {**_MASTER, "state_bits": 8}),

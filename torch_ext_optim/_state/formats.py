@@ -31,6 +31,8 @@ class Format:
     slot: ClassVar[Slot | None] = None  # Stored beside the weight, or in place of all the rule's states.
     stochastic: ClassVar[bool] = False
     needs_exact_arithmetic: ClassVar[bool] = True
+    # If state in this format cannot follow larger gradients, finite ones are clamped to this, after L2 decay.
+    greatest_grad: ClassVar[int | None] = None
 
     def decode(self, stored: list[Tensor]) -> list[Tensor]:
         """The values, which may be changed in place. A format without a slot is given widened tensors."""

@@ -7,7 +7,7 @@ are q, and v is the fp32 whose bits are (q << 21) + (31 << 23).
 import torch
 from torch import Tensor
 
-from .formats import Format, Slot
+from .formats import Format, Slot, halfway
 from .noise import Draw
 
 _LEAST_SQUARE_BITS = 31 << 23
@@ -19,6 +19,8 @@ class _PackedMoments(Format):
     slot = Slot("packed_moments", torch.bfloat16, raw=True)
     stochastic = True
     needs_exact_arithmetic = False  # Six bits cannot show the difference, and a GPU cannot afford it.
+    # Its square is just under the greatest v. If v saturated while m went on growing, so would the steps.
+    greatest_grad = 60_000
     holds = ("exp_avg", "exp_avg_sq")
 
     def decode(self, stored: list[Tensor]) -> list[Tensor]:
@@ -44,6 +46,12 @@ class _PackedMoments(Format):
         takes_lower = chance.mul_(1 << 23).gt_(draw(0, 23))
         code = takes_lower.sub_(lower).add_(63).clamp_(min=0)
         return [word.add_(code.int(), alpha=512)]
+
+    def nearest(self, mean: Tensor, square: Tensor) -> Tensor:
+        """The words for moments from another format. If v is too large, m shrinks too, to keep the step."""
+        mean, square = mean.float(), square.to(torch.float32, copy=True)
+        shrink = (_GREATEST_SQUARE / square).clamp_(max=1).sqrt_()
+        return self.encode([mean * shrink, square], halfway)[0]
 
 
 PACKED_MOMENTS = _PackedMoments()

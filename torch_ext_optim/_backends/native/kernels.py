@@ -52,6 +52,7 @@ def _macros(kind: BatchKind) -> dict[str, object]:
         "COUNT": dtypes.get(COUNT, "NONE"),
         "WEIGHT_FORMAT": storage.weight_format.name.upper(),
         "STATE_FORMAT": storage.state_format.name.upper(),
+        "GREATEST_GRAD": storage.state_format.greatest_grad or 0,
         "STATES": len(storage.rule.states),
         "RULE": f'"{storage.rule.c_file}"',
     }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._rules.base import ListOps, Scalar, Tensors
+from ..._rules.base import Inputs, ListOps, Scalar, Tensors, is_zero
 from ..._state.slots import GRAD
 from ..._tensors.dtypes import arithmetic_dtype, at_least_fp32, widest_dtype
 from ..._tensors.memory_layout import Form, without_repeats
@@ -38,6 +38,21 @@ class Conditioning(NamedTuple):
             grad.mul_(self.factor)
         if self.limit is not None:
             grad.clamp_(-self.limit, self.limit)
+
+
+def clamped_after_decay(inputs: Inputs, greatest: float) -> Inputs:
+    """The same inputs, with any L2 decay moved into the gradients, and those clamped to `greatest`.
+
+    Infinity becomes NaN, and so still shows in the weight.
+    """
+    grads, hyper = inputs.grads, inputs.hyper
+    if not hyper.decoupled and not is_zero(hyper.weight_decay):
+        # `maximize` will negate the sum, and must not negate the decay.
+        decay = -hyper.weight_decay if hyper.maximize else hyper.weight_decay
+        grads, hyper = ListOps().plus_scaled(grads, inputs.weights, decay), hyper._replace(weight_decay=0.0)
+    clamped = Conditioning(None, greatest).applied(grads)
+    torch._foreach_add_(clamped, torch._foreach_sub(grads, grads))
+    return inputs._replace(grads=clamped, hyper=hyper)
 
 
 def sum_squares(

@@ -23,7 +23,7 @@ from . import sparse
 from .aten import SinglePass
 from .blocks import Block, blocks
 from .cohorts import Cohort, Steps, cohorts
-from .gradients import Conditioning, sum_squares, write_grads
+from .gradients import Conditioning, clamped_after_decay, sum_squares, write_grads
 from .scratch import Buffers, Pool, Scratch, copy_all
 from .working_copies import WorkingCopies
 
@@ -187,6 +187,8 @@ class TensorOpsRunner(Runner):
             weights, grads, *own_states = map(pick, lists)
             own_outputs = own_states.pop() if outputs else []
             inputs = Inputs(weights, grads, own_states, hyper, step)
+            if greatest_grad := storage.state_format.greatest_grad:
+                inputs = clamped_after_decay(inputs, greatest_grad)
             if UPDATE in operands:
                 apply_rule(storage.rule, ops, inputs, updates=own_outputs)
             else:

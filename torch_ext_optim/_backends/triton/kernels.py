@@ -75,6 +75,7 @@ def compile_kernels(kind: BatchKind, options: Options) -> Kernels:
             STATE=dtypes[storage.state_slots[0].key] if storage.state_slots else None,
             UPDATE=dtypes.get(UPDATE),
             AVERAGE=dtypes.get(AVERAGE),
+            GREATEST_GRAD=storage.state_format.greatest_grad,
             CLAMP=options.max_grad_value is not None,
             GRAD_WRITE=grad_write,
             HINTS=settings["hints"] | (FOUR_ELEMENTS.value if AVERAGE in dtypes else 0),

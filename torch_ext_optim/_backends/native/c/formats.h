@@ -54,11 +54,26 @@ INLINE void store_weight(const int64_t *at, Span span, reals weight, words hash)
 #define LEAST_SQUARE_BITS (31 << 23)
 #define GREATEST_SQUARE_BITS (LEAST_SQUARE_BITS + (511 << 21))
 
+// The root of a square that the word can hold. The CPU's divider limits this format's speed, so where one
+// instruction can look up eight values, a table gives the same bits as `sqrt`.
+INLINE floats stored_root(words square) {
+#if VECTOR_BYTES >= 32 && PARAM != FLOAT64 && !defined(__clang__)
+    // A root's bits are half its square's, plus an amount that depends only on the square's two bits of
+    // fraction and the last bit of its exponent.
+    const floats squares = {2, 2.5, 3, 3.5, 4, 5, 6, 7};
+    const floats roots = {sqrtf(2), sqrtf(2.5), sqrtf(3), sqrtf(3.5), 2, sqrtf(5), sqrtf(6), sqrtf(7)};
+    words amounts = (words)roots - ((words)squares >> 1);
+    return (floats)((square >> 1) + __builtin_shuffle(amounts, square >> 21 & 7));
+#else
+    return EACH_LANE(floats, sqrt(((floats)square)[lane]));
+#endif
+}
+
 INLINE void load_packed(int64_t address, Span span, reals *moments) {
     words word = load_upper(address, span);
     floats square = (floats)((word << 5 & 511 << 21) + LEAST_SQUARE_BITS);
-    floats code = CONVERT((ints)(word >> 25 & 63), floats);
-    floats size = EACH_LANE(floats, sqrt(square[lane])) * (code / (128 - 2 * code));
+    floats code = CONVERT((ints)(word & 63 << 25), floats);  // 2**25 c, which saves a shift.
+    floats size = stored_root((words)square) * (code / (0x1p32f - 2 * code));
     moments[0] = CONVERT((floats)((words)size | (word & SIGN_BIT)), reals);
     moments[1] = CONVERT(square, reals);
 }
@@ -70,16 +85,16 @@ INLINE void store_packed(int64_t address, Span span, const reals *moments, words
     square = EACH_LANE(words, square[lane] > LEAST_SQUARE_BITS ? square[lane] : LEAST_SQUARE_BITS);
     square = (square + draw(hash, 2, 21)) & -(1 << 21);
 
-    // `level` is (abs(m) / sqrt(v) + 0.5) / 32, and code c stands for the level 1 / (64 - c).
-    // Choose at random between the two nearest codes, so that their mean level is `level`.
-    floats root = EACH_LANE(floats, sqrt(((floats)square)[lane]));
-    floats level = ((floats)(mean & ~SIGN_BIT) / root + 0.5f) * (1 / 32.0f);
-    level = EACH_LANE(floats, level[lane] < 1 ? level[lane] : 1);  // NaN becomes 1.
-    ints lower = CONVERT(1 / level, ints);
-    floats whole = CONVERT(lower, floats), chance = (level * (whole + 1) - 1) * whole;
-    ints takes_lower = chance * 0x1p23f > CONVERT((ints)draw(hash, 1, 23), floats);  // -1 where true.
+    // Code c stands for the level 1 / (64 - c), where the level is (abs(m) / sqrt(v) + 0.5) / 32. Choose at
+    // random between the two nearest codes, so that their mean level is right. The twins find the same chance
+    // from the level itself. Here it comes from the level's inverse, which saves a division.
+    floats root = stored_root(square);
+    floats inverse = 32 * root / ((floats)(mean & ~SIGN_BIT) + 0.5f * root);
+    inverse = EACH_LANE(floats, inverse[lane] > 1 ? inverse[lane] : 1);  // NaN becomes 1.
+    ints lower = CONVERT(inverse, ints);
+    floats whole = CONVERT(lower, floats), noise = CONVERT((ints)draw(hash, 1, 23), floats) * 0x1p-23f;
+    ints takes_lower = (whole + 1 - inverse) * whole > noise * inverse;  // -1 where true.
     ints code = 63 - lower - takes_lower;
-    code = EACH_LANE(ints, code[lane] > 0 ? code[lane] : 0);
     store_upper(address, span, (mean & SIGN_BIT) | (words)code << 25 | (square - LEAST_SQUARE_BITS) >> 5);
 }
 

@@ -6,6 +6,7 @@
 //   - BLOCK, the elements in a block, and `real`, the type of the arithmetic;
 //   - PARAM, GRAD, STATE, UPDATE and COUNT, which are dtypes from `vectors.h`;
 //   - WEIGHT_FORMAT and STATE_FORMAT, from `formats.h`, and STATES, the number of the rule's states;
+//   - GREATEST_GRAD, the state format's limit on gradients, or 0 if it has none;
 //   - RULE, the file with the rule's `derive` and `apply`.
 
 #include "norm.h"

@@ -6,7 +6,7 @@
 #include RULE
 
 // The order of a group's hyperparameters in the `inputs` table.
-enum { LR, WEIGHT_DECAY, DECOUPLED, MAXIMIZE, EMA_DECAY, FIRST_RULE_HYPER };
+enum { LR, WEIGHT_DECAY, DECOUPLED, MAXIMIZE, EMA_DECAY };
 
 // One tensor's row of the `coefficients` table.
 typedef struct {

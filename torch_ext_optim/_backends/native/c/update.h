@@ -6,6 +6,13 @@
 
 enum { KEEP_GRADS, ZERO_GRADS, UNSCALE_GRADS };
 
+// Clamps finite values to what the state's format can take. Infinity becomes NaN, and so still shows.
+INLINE reals within_state_range(reals grad) {
+    reals clamped = EACH_LANE(reals, grad[lane] < GREATEST_GRAD ? grad[lane] : GREATEST_GRAD);
+    clamped = EACH_LANE(reals, clamped[lane] > -GREATEST_GRAD ? clamped[lane] : -GREATEST_GRAD);
+    return clamped + (grad - grad);
+}
+
 // `row` is the tensor's row of addresses, and `grads` is the address of its gradient.
 INLINE void update_vector(const int64_t *row, int64_t grads, const Coefficients *own, int grad_write,
                           Span span) {
@@ -19,15 +26,16 @@ INLINE void update_vector(const int64_t *row, int64_t grads, const Coefficients 
     if (own->clamps) grad = WHERE(grad > limit, limit, WHERE(grad < -limit, -limit, grad));  // Keeps NaN.
     // Fused as in torch, since Adam magnifies what is left when the two terms cancel.
     if (own->has_l2) grad = multiply_add(own->l2, weight, grad);
+    if (GREATEST_GRAD) grad = within_state_range(grad);
     reals change = apply(grad, states, own->rule);
 
+    store_states(row + STATE_ADDRESSES, span, states, hash);
     if (UPDATE == NONE) {
         weight = weight * own->keep + change;
         store_weight(row + WEIGHT_ADDRESSES, span, weight, hash);
     } else {
         store(row[UPDATE_ADDRESS], span, own->shrink ? change - own->shrink * weight : change, UPDATE);
     }
-    store_states(row + STATE_ADDRESSES, span, states, hash);
     if (row[AVERAGE_ADDRESS]) {
         reals average = READ(reals, row[AVERAGE_ADDRESS], span);
         WRITE(row[AVERAGE_ADDRESS], span, lerp(average, weight, own->average_gain));
