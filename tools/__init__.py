@@ -1,1 +1,1 @@
-"""For maintainers, and not in the wheel. Run each in a checkout: see docs/performance-work.md."""
+"""For maintainers, and not in the wheel. Run each in a checkout: see README.md in this folder."""

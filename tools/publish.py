@@ -1,6 +1,6 @@
 """Remake the documents' tables and charts from the JSON files in docs/results. Run it in a checkout.
 
-A table stands between `<!-- table: NAME -->` and `<!-- end -->` in README.md or a page of docs/.
+A table stands between `<!-- table: NAME -->` and `<!-- end -->` in any of `pages`.
 """
 
 import re
@@ -13,6 +13,10 @@ from .tables import TABLES, has_chart
 _MARKED = re.compile(r"<!-- table: (\S+) -->.*?<!-- end -->", re.DOTALL)
 
 
+def pages(root: Path) -> list[Path]:
+    return sorted([*root.glob("*.md"), *root.glob("docs/**/*.md"), *root.glob("[a-z]*/README.md")])
+
+
 def refreshed_pages(root: Path) -> dict[Path, str]:
     """The text that each page should have."""
     results = read_folder(root / "docs" / "results")
@@ -20,8 +24,7 @@ def refreshed_pages(root: Path) -> dict[Path, str]:
     def fill(match: re.Match[str]) -> str:
         return f"<!-- table: {match[1]} -->\n{TABLES[match[1]](results)}\n<!-- end -->"
 
-    pages = [root / "README.md", *(root / "docs").glob("*.md")]
-    return {page: _MARKED.sub(fill, page.read_text(encoding="utf-8")) for page in pages}
+    return {page: _MARKED.sub(fill, page.read_text(encoding="utf-8")) for page in pages(root)}
 
 
 def main() -> None:
@@ -34,7 +37,7 @@ def main() -> None:
         page.write_text(text, encoding="utf-8")
     for name, run in read_folder(root / "docs" / "results").items():
         if has_chart(name) and run["cases"]:
-            charts.draw(run["cases"], run["machine"]["device"], root / "docs" / "images" / f"{name}.png")
+            charts.draw(run["cases"], run["machine"]["device"], root / "docs" / "results" / f"{name}.png")
 
 
 if __name__ == "__main__":

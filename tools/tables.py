@@ -27,8 +27,13 @@ Cell = tuple[str, str, str]  # The title of its row, the title of its column, an
 # The workloads that have a real model's shapes.
 _MODEL_TITLES = {"llama": "Llama 1.1B", "gpt2": "GPT-2", "resnet50": "ResNet-50", "lora": "LoRA"}
 _TITLES = {**_MODEL_TITLES, "tiny": "1,000 tiny"}
-# The modes that the README shows, with the titles of their rows.
-_HEADLINE_MODES = {"fp32": "fp32", "bf16": "bf16", "clip": "with clipping", "master": "with master weights"}
+# The README's rows: each title, with its file and mode.
+_HEADLINE_ROWS = {
+    "bf16": ("cpu-bf16", "bf16"),
+    "fp32": ("cpu-core", "fp32"),
+    "with clipping": ("cpu-core", "clip"),
+    "with master weights": ("cpu-core", "master"),
+}
 _MEMORY_ROWS = {
     "torch fused": "torch, fp32",
     "torch fused bf16": "torch, plain bf16, which loses small updates",
@@ -104,7 +109,8 @@ def _kernel_steps(run: Record) -> str:
     shares = [
         f"{share:.0%} in `{case['mode']}`"
         for case in run["cases"]
-        if case["workload"] == largest["workload"] and (share := share_of_floor(case, "ours fused"))
+        if (case["workload"], case["optimizer"]) == (largest["workload"], largest["optimizer"])
+        and (share := share_of_floor(case, "ours fused"))
     ]
     if not shares:
         return table
@@ -200,7 +206,7 @@ def _from_file(name: str, table: Table, results: Results) -> str:
     if not (run and run["cases"]):
         return ""
     body = table(run)
-    picture = f"![The results, as a chart](images/{name}.png)" if has_chart(name) else ""
+    picture = f"![The results, as a chart]({name}.png)" if has_chart(name) else ""
     if not (body or picture):
         return ""
     left_out = "\n".join(f"- {line}" for line in text.left_out_lines(run) if "only on cuda" not in line)
@@ -209,7 +215,7 @@ def _from_file(name: str, table: Table, results: Results) -> str:
 
 
 def has_chart(file_name: str) -> bool:
-    return file_name.partition("-")[2] in ("sweep", "training")
+    return file_name.endswith("-sweep")
 
 
 def _adamw_cases(results: Results, file_name: str, mode: str) -> list[Record]:
@@ -217,16 +223,29 @@ def _adamw_cases(results: Results, file_name: str, mode: str) -> list[Record]:
     return [case for case in cases if (case["optimizer"], case["mode"]) == ("AdamW", mode)]
 
 
+def _bf16_and_core_sources(results: Results) -> str:
+    """For a table with rows from both files, which may come from different machines."""
+    bf16, core = _measured_with(results["cpu-bf16"]), _measured_with(results["cpu-core"])
+    return core if bf16 == core else f"Plain bf16: {bf16} The other rows: {core}"
+
+
+def _bf16_and_core(table: Table, results: Results) -> str:
+    runs = [results["cpu-bf16"], results["cpu-core"]]
+    body = table({"cases": [case for run in runs for case in run["cases"]]})
+    commands = "\n".join(run["command"] for run in runs)
+    return f"{body}\n\n{_bf16_and_core_sources(results)}\n\n```sh\n{commands}\n```"
+
+
 def _headline(results: Results) -> str:
     cells = [
         (title, _workload(case), _ratio(case, "ours fused", over="torch fused"))
-        for mode, title in _HEADLINE_MODES.items()
-        for case in _adamw_cases(results, "cpu-core", mode)
+        for title, (file_name, mode) in _HEADLINE_ROWS.items()
+        for case in _adamw_cases(results, file_name, mode)
         if case["workload"] in _MODEL_TITLES
     ]
     return (
         f"{_grid('AdamW speed-up on a CPU', cells)}\n\n"
-        f"Our step over torch's, both with `fused=True`. {_measured_with(results['cpu-core'])}"
+        f"Our step over torch's, both with `fused=True`. {_bf16_and_core_sources(results)}"
     )
 
 
@@ -253,17 +272,21 @@ def _registers(results: Results) -> str:
     for row in results["kernels"]["sm_90"]:
         if row["kernel"] == "update_kernel":
             counts.setdefault((row["storage"], row["rule"]), []).append(row["registers"])
-    return _grid("Registers", ((*place, f"{min(each)}-{max(each)}") for place, each in counts.items()))
+    table = _grid("Registers", ((*place, f"{min(each)}-{max(each)}") for place, each in counts.items()))
+    versions = results["kernels"]["machine"]["versions"]
+    return f"{table}\n\nVersion {versions['torch-ext-optim']}, compiled by Triton {versions['triton']}."
 
 
 def _machines(results: Results) -> str:
     files: dict[tuple[str, str, str], list[str]] = {}
     for name, run in results.items():
+        if name == "kernels":  # Machine code depends on no hardware.
+            continue
         machine = run["machine"]
         hardware, versions, *_ = text.machine_line(machine).split("; ")
         files.setdefault((hardware, versions, machine.get("commit") or "-"), []).append(f"`{name}`")
     rows = [[", ".join(names), *machine] for machine, names in files.items()]
-    return _markdown([["Files in `results/`", "Hardware", "Versions", "Commit"], *rows])
+    return _markdown([["Files", "Hardware", "Versions", "Commit"], *rows])
 
 
 # The table for the result files `cpu-NAME` and `gpu-NAME`, where both have the same.
@@ -281,11 +304,11 @@ _GPU_TABLES: dict[str, Table] = {
     "core": _OUR_SPEED_UPS,
     "sharded": _OUR_SPEED_UPS,
     "muon": partial(_muon_steps, "ours"),
+    "muon-1b": partial(_muon_steps, "ours"),
     "muon-training": _SUITE_TABLES["training"],
     **_SUITE_TABLES,
 }
 _CPU_TABLES: dict[str, Table] = {
-    "core": _kernel_steps,
     "sgd": _kernel_steps,
     "sharded": partial(_speed_ups, "ours fused"),
     "six-bytes": partial(_speed_ups, SIX_BYTES.name),
@@ -305,7 +328,8 @@ def _gpu_wall_times(results: Results) -> str:
 TABLES: dict[str, Callable[[Results], str]] = {
     "headline": _headline,
     "memory": _memory,
-    "cpu-default": lambda results: _defaults(results["cpu-core"]),
+    "cpu-core": partial(_bf16_and_core, _kernel_steps),
+    "cpu-default": partial(_bf16_and_core, _defaults),
     "machines": _machines,
     "registers": _registers,
     "gpu-targets": lambda results: _markdown(targets.cells(results)),

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import platform
+import re
 import subprocess
 import sys
 from functools import partial
@@ -99,7 +100,7 @@ def test_the_command_line_writes_json_and_a_chart(tmp_path, capsys):
         assert cases["fp32"]["ours"]["launches"] in (2, None)
         assert cases["fp32"]["ours"]["extra_bytes"] == 0
     printed = capsys.readouterr().out
-    assert printed.count("\nVerdict: against torch") == len(cases)
+    assert printed.count(", the best rival.") == len(cases)
     assert ("device ms" in printed) == CUDA
     assert chart.read_bytes().startswith(b"\x89PNG")
 
@@ -123,7 +124,7 @@ def test_wrong_and_missing_contenders_are_named():
     assert compare.speed_up(case, "ours", "torch fused") is not None
     lines = text.case_text(case, MACHINE).splitlines()
     assert [line.split()[0] for line in lines if line.endswith("WRONG RESULT")] == ["idle"]
-    assert any(line.startswith("Verdict: against torch") for line in lines)
+    assert any(line.startswith("Verdict: ") and "torch" in line for line in lines)
     assert text.left_out_lines({"cases": [case]}) == [
         "Left out: missing, because no_such_library is not installed",
         "Left out: kernel, because it runs only on cuda",
@@ -156,7 +157,7 @@ def test_a_failure_of_ours_costs_only_its_row(build, why, monkeypatch, capsys, t
     cases = json.loads((tmp_path / "results.json").read_text())["cases"]
     assert [case["results"]["ours fused"]["right"] for case in cases] == [True, True]
     printed = capsys.readouterr().out
-    assert printed.count(f"ours failed: {why}\n") == printed.count("the best rival, ours fused ") == 2
+    assert printed.count(f"ours failed: {why}\n") == len(re.findall("Verdict: .*ours fused ", printed)) == 2
 
     results = bench.benchmark(torch.nn.Linear(2, 2), device="cpu", rounds=2)
     assert results["failed"] == {"ours in model AdamW fp32": why}
@@ -188,7 +189,7 @@ def test_the_released_keys_are_still_returned():
     assert {"copy_gb_per_s", "rounds", "versions"} <= set(results["machine"])
     assert {"bytes", "elements", "left_out"} <= set(results["cases"][0])
     assert set(results["cases"][0]["results"]["ours"]) >= {
-        *("wall_ms", "spread_ms", "host_ms", "device_ms", "first_step_ms", "launches", "extra_bytes"),
+        *("wall_ms", "noise", "host_ms", "device_ms", "first_step_ms", "launches", "extra_bytes"),
         *("state_bytes_per_element", "right", "differs"),
     }
 
@@ -399,6 +400,12 @@ def test_a_wrong_result_is_noticed_in_an_unsteady_case():
         ["--only", "nobody"],
         ["--rounds", "1"],
         ["--batch", "0", "--suite", "training"],
+        ["--batch", "1000000", "--suite", "training"],
+        ["--workloads", "1000000000000x1"],
+        ["--workloads", "100001x1"],
+        ["--workloads", "1x99999999999999999999x3", "--optimizers", "Muon"],
+        ["--workloads", "block1000000"],
+        ["--overrides", "mine.py:OVERRIDES"],
         ["--processes", "0"],
         ["--modes", "bf16", "--suite", "training"],
         ["--modes", "plain"],

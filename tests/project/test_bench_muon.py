@@ -20,6 +20,7 @@ from torch_ext_optim.bench.timing import (
     floors,
     machine,
     muon,
+    small_updates,
     training,
     workloads,
 )
@@ -29,13 +30,15 @@ from torch_ext_optim.bench.timing.steps import Case, run_case
 CPU = torch.device("cpu")
 # An embedding and a vector for AdamW, three matrices of one shape, a tall one, a convolution and a stack.
 SHAPES = [(40, 16), (16,), (16, 48), (16, 48), (16, 48), (64, 16), (16, 4, 3, 3), (2, 16, 32)]
-LAYOUTS = {2: True, 3: True, 4: True, 5: True, 6: True, 7: False}
+WHOLE = muon.Layout()
+LAYOUTS = {**dict.fromkeys(range(2, 7), WHOLE), 7: muon.Layout(flatten=False)}
 
 
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     monkeypatch.setattr(clocks, "BURST_SECONDS", 0)
+    monkeypatch.setattr(small_updates, "STEPS", 1)
     monkeypatch.setattr(training, "_BURST_SECONDS", 0)
     monkeypatch.setattr(floors, "_CPU_PRODUCT_SIDE", 16)
     monkeypatch.setattr(machine, "probe_bytes", lambda device: 1 << 16)
@@ -44,7 +47,7 @@ def short_runs(monkeypatch):
 
 def small_case(entered, mode="fp32", count=None):
     shapes = SHAPES[:count]
-    layouts = {index: flatten for index, flatten in LAYOUTS.items() if index < len(shapes)}
+    layouts = {index: layout for index, layout in LAYOUTS.items() if index < len(shapes)}
     return run_case(Case("small", "Muon", mode, layouts), shapes, entered, CPU, 2)
 
 
@@ -98,8 +101,9 @@ def test_the_check_sees_each_way_of_being_wrong():
     wrong = [
         altered("no clipping", max_norm=None),
         altered("a matrix on AdamW", layouts={index: LAYOUTS[index] for index in LAYOUTS if index != 4}),
-        altered("the embedding on Muon", layouts={0: True, **LAYOUTS}),
-        altered("a stack flattened", layouts={**LAYOUTS, 7: True}),
+        altered("the embedding on Muon", layouts={0: WHOLE, **LAYOUTS}),
+        altered("a stack flattened", layouts={**LAYOUTS, 7: WHOLE}),
+        altered("a matrix split", layouts={**LAYOUTS, 5: muon.Layout(split_sizes=(16,) * 4)}),
         with_muon_settings("too few iterations", ns_steps=2),
         with_muon_settings("another rate", adjust_lr_fn="original"),
         with_muon_settings("no Nesterov", nesterov=False),
@@ -146,9 +150,44 @@ def test_embeddings_and_heads_are_left_to_adamw(name, matrices):
 def test_a_users_model_is_routed_by_muon_groups():
     model = small_model().to("meta")
     model[1].bias.requires_grad_(False)
-    assert workloads.model_workload(model, for_muon=True).layouts == {1: True, 2: True, 4: True}
+    assert workloads.model_workload(model, for_muon=True).layouts == dict.fromkeys([1, 2, 4], WHOLE)
     (case,) = bench.benchmark(model, optimizers=["Muon"], device="cpu", rounds=2)["cases"]
     assert set(rightness(case).values()) == {True}
+
+
+OVERRIDES = {
+    "1.weight": {"split_sizes": [16, 16, 16], "lr": 0.1},
+    "2.weight": {"transposed": True, "split_sizes": [32, 16]},
+    "3.weight": {"use_muon": False},
+}
+
+
+def test_a_users_overrides_decide_the_matrices_of_every_row():
+    options = {"optimizers": ["Muon"], "overrides": OVERRIDES, "rounds": 2}
+    (step,) = bench.benchmark(small_model(), device="cpu", **options)["cases"]
+    assert set(rightness(step).values()) == {True}
+    blocks = [(16, 16)] * 4 + [(16, 32)]
+    expected_flops = muon.standard_flops(blocks, dict.fromkeys(range(5), WHOLE))
+    assert step["results"]["torch fused"]["product_flops"] == expected_flops
+
+
+def test_the_command_line_trains_with_a_users_overrides(tmp_path, monkeypatch):
+    built, build_ours = [], muon.build_ours
+    monkeypatch.setattr(muon, "build_ours", lambda *args: built.append(build_ours(*args)) or built[-1])
+    references = {"--model": "small_model", "--loss": "loss", "--overrides": "OVERRIDES"}
+    arguments = [word for flag, name in references.items() for word in (flag, f"{__file__}:{name}")]
+    command_line.main([*arguments, "--optimizers", "Muon", "--rounds", "2", "--only", "ours"])
+    muon_groups = [group for group in built[-1].param_groups if group.get("use_muon", True)]
+    assert [tuple(group["split_sizes"]) for group in muon_groups] == [(16, 16, 16), (32, 16)]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "overrides", "message"),
+    [("Muon", {"1.weight": {"ns_steps": 3}}, "cannot time 'ns_steps'"), ("AdamW", OVERRIDES, "need Muon")],
+)
+def test_overrides_that_would_not_be_timed_are_refused(optimizer, overrides, message):
+    with pytest.raises(ValueError, match=message):
+        bench.benchmark(small_model(), optimizers=[optimizer], overrides=overrides)
 
 
 def test_what_cannot_be_timed_is_named(monkeypatch, capsys):

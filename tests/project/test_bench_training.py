@@ -16,14 +16,16 @@ from tools import tables
 from torch_ext_optim.bench import __main__ as command_line
 from torch_ext_optim.bench import benchmark_training
 from torch_ext_optim.bench.output import text
-from torch_ext_optim.bench.timing import contenders, machine, models, training
+from torch_ext_optim.bench.timing import contenders, machine, models, small_updates, training
 
 CPU = torch.device("cpu")
 PLAIN = [contenders.OURS, contenders.TORCH_FUSED]
+SMALL_STEPS = small_updates.STEPS
 
 
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
+    monkeypatch.setattr(small_updates, "STEPS", 1)
     monkeypatch.setattr(training, "_BURST_SECONDS", 0)
     monkeypatch.setattr(gc, "collect", lambda: 0)  # A tenth of a second each time.
 
@@ -58,7 +60,7 @@ def test_every_contender_trains_and_the_model_is_left_as_it_was(kind, capsys):
         assert result["right"] or (kind, name) == ("SGD", "torch fused bf16"), name  # ATen's own fault.
         assert min(result["forward_ms"], result["backward_ms"], result["steps_per_s"]) > 0
         assert (result["update_ms"] is None) == name.endswith("in backward")
-    assert "Verdict: against torch" in capsys.readouterr().out
+    assert "of the memory of torch" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -89,9 +91,38 @@ def test_bytes_and_peaks_are_measured():
     assert [float(row.split(" | ")[1]) for row in rows] == [16, 8, 14, 10, 8, 6, 4]
 
 
+@pytest.mark.parametrize("kind", ["AdamW", "SGD", "Muon"])
+def test_only_plain_bf16_leaves_most_weights_where_they_were(kind, monkeypatch):
+    monkeypatch.setattr(small_updates, "STEPS", SMALL_STEPS)
+    weights = [0.05 * torch.randn(300, 100, generator=torch.Generator().manual_seed(0)), torch.ones(100)]
+    rows = {contender.name: contender for contender in contenders.training_contenders(CPU, peers=False)}
+
+    def moved(name):
+        params = [weight.bfloat16() for weight in weights] if rows[name].bf16 else weights
+        return small_updates.share_that_moves(rows[name], kind, params)
+
+    assert min(map(moved, ["ours fused", "ours stochastic", "ours master"])) > 0.97
+    assert 0.02 < moved("torch default bf16") < 0.15  # Only weights near zero have a fine enough spacing.
+
+
+@pytest.mark.slow
+def test_a_bf16_model_gets_each_row_once(capsys):
+    model, inputs = nn.Linear(64, 64).bfloat16(), torch.randn(4, 64).bfloat16()
+    (case,) = benchmark_training(model, lambda copy: copy(inputs).square().mean(), rounds=2)["cases"]
+    assert {name: result["differs"] for name, result in case["results"].items() if result["right"]} == {
+        **dict.fromkeys(["ours", "ours in backward"], "stochastic rounding"),
+        **dict.fromkeys(["torch default", "torch fused"], "plain bf16"),
+        **dict.fromkeys(["ours stochastic 8-bit", "ours stochastic 8-bit in backward"], "8-bit state"),
+        "ours master 8-bit": "8-bit state",
+        "ours master 16-bit": "16-bit state",
+        **dict.fromkeys(["ours master", "torch fused master"], "master weights"),
+    }
+    assert "moved: the share of the weights" in capsys.readouterr().out
+
+
 def test_every_row_is_compared_with_torchs_fastest_right_step_in_its_dtype():
     def result(time, peak, differs=None, right=True):
-        return {"wall_ms": time, "spread_ms": 0, "peak_bytes": peak, "differs": differs, "right": right}
+        return {"wall_ms": time, "noise": 0, "peak_bytes": peak, "differs": differs, "right": right}
 
     results = {
         "ours": result(5, 100),
@@ -101,7 +132,9 @@ def test_every_row_is_compared_with_torchs_fastest_right_step_in_its_dtype():
         "torch default bf16": result(4, 40, contenders.PLAIN_BF16),
         "torch fused bf16": result(1, 40, contenders.PLAIN_BF16, right=False),
     }
-    cells = text.case_cells({"mode": "training", "results": results}, {"device_type": "cpu"})
+    cells = text.case_cells(
+        {"mode": "training", "waiting_share": 0, "results": results}, {"device_type": "cpu"}
+    )
     assert [row[-4:-1] for row in cells] == [
         ["baseline", "time", "memory"],
         ["torch fused", "50%", "100%"],
@@ -262,7 +295,7 @@ def test_the_manuals_example(tmp_path, monkeypatch, capsys):
     (tmp_path / "mine.py").write_text(model_file)
     arguments = re.search(r"-m torch_ext_optim.bench (.*)", page)[1].split()
     command_line.main([*arguments, "--rounds", "2", "--only", "ours", "torch fused"])
-    assert "Verdict: against torch fused" in capsys.readouterr().out
+    assert "torch fused, the best rival" in capsys.readouterr().out
 
     exec(program, names)
     del sys.modules["mine"]

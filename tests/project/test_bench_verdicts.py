@@ -16,15 +16,25 @@ from torch_ext_optim.bench.output import compare, text, verdicts
 from torch_ext_optim.bench.output.files import read_folder
 from torch_ext_optim.bench.timing import clocks, machine, turns
 
-MACHINE = {"device": "a CPU", "device_type": "cpu", "threads": 2, "versions": {"torch-ext-optim": "9.9"}}
+MACHINE = {"device": "a CPU", "device_type": "cpu", "cpu_capability": "AVX2", "threads": 2}
+MACHINE["versions"] = {"torch-ext-optim": "9.9"}
+UNCLEAR = "The times vary too much to compare ours with"
 
 
 def row(time, noise=0.02, right=True, differs=None, **figures):
     return {"wall_ms": float(time), "noise": noise, "right": right, "differs": differs, **figures}
 
 
+def case_of(results, mode="fp32", waiting_share=0.0):
+    return {"results": results, "mode": mode, "waiting_share": waiting_share}
+
+
 def duel(ours, theirs, **details):
-    return {"results": {"ours": ours, "torch": theirs}, **details}
+    return case_of({"ours": ours, "torch": theirs}, **details)
+
+
+def sentences(case):
+    return [line.strip() for line in verdicts.verdict(case).removeprefix("Verdict:").splitlines()]
 
 
 def test_the_verdict_is_against_the_best_rival_that_computes_the_same():
@@ -37,38 +47,50 @@ def test_the_verdict_is_against_the_best_rival_that_computes_the_same():
         "wrong": row(1, right=False),
         "smaller": row(1, differs="8-bit state"),
     }
-    assert verdicts.verdict({"results": results}) == (
-        "Verdict: against torch fused, the best rival, ours takes 2.00x as long, "
-        "and ours fused ties (noise 2%)."
-    )
-    assert "no rival" in verdicts.verdict({"results": {name: results[name] for name in ("ours", "smaller")}})
+    assert sentences(case_of(results)) == [
+        "ours takes 2.00x as long as torch fused, the best rival.",
+        "ours fused ties with torch fused.",
+    ]
+    assert "no rival" in verdicts.verdict(case_of({name: results[name] for name in ("ours", "smaller")}))
     assert "no row of ours" in verdicts.verdict(duel(row(1, right=False), row(2)))
 
 
-def test_the_verdict_compares_our_leanest_row_with_the_plain_step():
+def test_the_verdict_on_training_has_three_sentences_however_many_rows_there_are():
     results = {
+        "ours": row(3, peak_bytes=124),
+        "ours fused": row(1, peak_bytes=100),
         "torch fused": row(2, peak_bytes=100),
         "ours master": row(2, differs="master weights", peak_bytes=90),
+        "torch fused master": row(3, differs="master weights", peak_bytes=110),
         "ours stochastic 8-bit": row(3, differs="8-bit state", peak_bytes=40),
     }
-    assert verdicts.verdict({"results": results}) == (
-        "Verdict: against torch fused, for the least memory, "
-        "ours stochastic 8-bit takes 1.50x as long in 40% of the memory."
+    assert sentences(case_of(results, "training")) == [
+        "ours takes 1.50x as long as torch fused, the best rival.",
+        "ours fused is 2.00x as fast as torch fused.",
+        "ours stochastic 8-bit needs 40% of the memory of torch fused, and takes 1.50x as long.",
+    ]
+
+
+def test_the_verdict_says_when_a_faster_rival_does_not_learn():
+    ours = row(3, differs="stochastic rounding", moved_share=0.99, peak_bytes=100)
+    theirs = row(2, differs="plain bf16", moved_share=0.06, peak_bytes=100)
+    assert sentences(duel(ours, theirs, mode="training"))[0] == (
+        "ours takes 1.50x as long as torch, which moves only 6% of the weights."
     )
 
 
 @pytest.mark.parametrize(
     ("case", "words", "warning"),
     [
-        (duel(row(1), row(1.2)), "is 1.20x as fast.", None),
-        (duel(row(1), row(1.2, noise=0.22)), "ties (noise 22%).", None),
-        (duel(row(1, noise=1.1), row(1.97, noise=0.4)), "cannot be told apart (noise 110%).", "noise is 75%"),
-        (duel(row(1), row(1.97), waiting_share=0.5), "cannot be told apart.", "50% of its time waiting"),
-        (duel(row(1), row(1.97), waiting_share=0.01), "is 1.97x as fast.", None),
+        (duel(row(1), row(1.2)), "ours is 1.20x as fast as", None),
+        (duel(row(1), row(1.2, noise=0.22)), "ours ties with", None),
+        (duel(row(1, noise=1.1), row(1.97, noise=0.4)), UNCLEAR, "noise is 75%"),
+        (duel(row(1), row(1.97), waiting_share=0.5), UNCLEAR, "50% of its time waiting"),
+        (duel(row(1), row(1.97), waiting_share=0.01), "ours is 1.97x as fast as", None),
     ],
 )
 def test_no_difference_is_claimed_that_the_noise_could_explain(case, words, warning):
-    assert verdicts.verdict(case).endswith(f"ours {words}")
+    assert sentences(case) == [f"{words} torch, the best rival."]
     if warning:
         assert re.match(f"The machine is too busy to tell.*{warning}", verdicts.busy_warning(case))
     else:
@@ -82,7 +104,7 @@ def test_a_contender_seldom_beats_itself_and_usually_beats_a_far_slower_one(roun
 
     def timed(seconds):
         turn_times = [seconds * generator.lognormvariate(0, jitter) for _ in range(rounds)]
-        return {**clocks.median_and_spread(turn_times), "right": True, "differs": None}
+        return {**clocks.median_and_noise(turn_times), "right": True, "differs": None}
 
     def claims(slower_by):
         return sum(compare.doubt(duel(timed(1), timed(slower_by)), "ours") is None for _ in range(500))
@@ -104,7 +126,7 @@ def test_time_spent_waiting_for_a_core_is_recorded(monkeypatch):
 def runs_with(*pairs):
     def run(ours, theirs):
         case = {"workload": "gpt2", "optimizer": "AdamW", "mode": "fp32", "tensors": 1, "elements": 1}
-        case.update(results={"ours fused": row(ours), "torch fused": row(theirs)}, left_out={}, failed={})
+        case.update(case_of({"ours fused": row(ours), "torch fused": row(theirs)}), left_out={}, failed={})
         return {"machine": MACHINE, "command": "", "cases": [case], "skipped": {}, "failed": {}}
 
     return [run(*pair) for pair in pairs]
@@ -116,32 +138,44 @@ def runs_with(*pairs):
         ([(10, 14), (20, 30), (10, 19), (40, 52), (10, 16)], "1.50x (1.30-1.90)"),
         ([(100, 103), (100, 109), (100, 140), (100, 106), (100, 105)], "tie: 1.06x (1.03-1.40)"),
         ([(10, 9), (10, 20), (10, 21)], "unclear: 2.00x (0.90-2.10)"),
+        ([(100, 99), (100, 94), (100, 97)], "0.97x (0.94-0.99)"),
     ],
 )
 def test_the_headline_gives_the_median_and_the_range_of_each_process_own_ratio(pairs, cell):
-    headline = tables.TABLES["headline"]({"cpu-core": processes.merge(runs_with(*pairs))})
+    run = processes.merge(runs_with(*pairs))
+    headline = tables.TABLES["headline"]({"cpu-core": run, "cpu-bf16": run})
     assert f"| fp32 | {cell} |" in headline.translate({0xD7: "x", 0x2013: "-"})
     assert f"Median and range of {len(pairs)} processes, version 9.9, a CPU" in headline
+
+
+@pytest.mark.parametrize("table", ["headline", "cpu-core", "cpu-default"])
+def test_a_table_from_two_machines_names_both(table):
+    results = read_folder(ROOT / "docs" / "results")
+    for name in ("cpu-bf16", "cpu-core"):
+        results[name]["machine"]["device"] = f"the CPU of {name}"
+    sources = "Plain bf16: .* the CPU of cpu-bf16 .* The other rows: .* the CPU of cpu-core"
+    assert re.search(sources, tables.TABLES[table](results))
 
 
 @pytest.mark.parametrize(
     ("pairs", "words"),
     [
-        ([(10, 14), (10, 15), (10, 19)], "is 1.50x as fast (1.40x to 1.90x)"),
-        ([(340, 10), (350, 10), (380, 10)], "takes 35.00x as long (34.00x to 38.00x)"),
-        ([(100, 97), (100, 101), (100, 104)], "ties (0.97x to 1.04x its speed)"),
+        ([(10, 14), (10, 15), (10, 19)], "is 1.50x (1.40x to 1.90x) as fast as"),
+        ([(340, 10), (350, 10), (380, 10)], "takes 35.00x (34.00x to 38.00x) as long as"),
+        ([(101, 100), (103, 100), (104, 100)], "takes 1.03x (1.01x to 1.04x) as long as"),
+        ([(100, 97), (100, 101), (100, 104)], "ties with"),
     ],
 )
 def test_a_verdict_gives_its_range_in_the_unit_of_its_claim(pairs, words):
     (case,) = processes.merge(runs_with(*pairs))["cases"]
-    assert verdicts.verdict(case).endswith(f"ours fused {words}.")
+    assert sentences(case) == [f"ours fused {words} torch fused, the best rival."]
 
 
 def test_noisy_processes_are_not_said_to_tie():
     runs = runs_with((100, 86), (100, 101), (100, 111))
     for run in runs:
         run["cases"][0]["results"]["ours fused"]["noise"] = 0.7
-    assert "ours fused cannot be told apart" in verdicts.verdict(processes.merge(runs)["cases"][0])
+    assert "vary too much" in verdicts.verdict(processes.merge(runs)["cases"][0])
 
 
 def test_what_goes_wrong_in_one_process_shows_in_the_merged_result():
@@ -172,8 +206,7 @@ def test_the_command_line_repeats_a_run_in_separate_processes(tmp_path, monkeypa
     assert (results["machine"]["processes"], results["command"].split()[3:]) == (2, arguments.split())
     ours = results["cases"][0]["results"]["ours"]
     assert ours["wall_ms"] == pytest.approx(sum(ours["wall_ms_by_process"]) / 2, abs=1e-4)
-    span = r"\([\d.]+x to [\d.]+x"
-    difference, no_difference = rf"as (fast|long) {span}\)", rf"(ties|told apart) {span} its speed\)"
+    difference, no_difference = r"\([\d.]+x to [\d.]+x\) as (fast|long)", "ties with|vary too much"
     assert re.search(f"Verdict: .*({difference}|{no_difference})", capsys.readouterr().out)
 
 

@@ -17,9 +17,13 @@ from support import CUDA, ROOT, run_python
 
 from tools import publish
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = publish.pages(ROOT)
 LIBRARY_BY_PAGE = {"benchmarks.md": "torch", "migrating.md": "bitsandbytes", "trainers.md": "transformers"}
 MUON_PAGE = ROOT / "docs" / "muon.md"
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def blocks(page, language):
@@ -41,9 +45,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
 def test_examples_run(page):
     for example in blocks(page, "python"):
         names = {}
@@ -111,7 +113,7 @@ def test_tables_are_current():
         assert page.read_text(encoding="utf-8") == text, "run: python -m tools.publish"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\(([^)]+)\)", prose(page)):
         path, _, anchor = link.partition("#")

@@ -3,6 +3,7 @@
 import copy
 import gc
 import json
+import math
 import os
 import shlex
 import sys
@@ -23,7 +24,7 @@ from tools.gpu.stages import BENCHMARKS, SECONDS, STAGES, Choices
 from torch_ext_optim.bench import __main__ as command_line
 from torch_ext_optim.bench import suites
 from torch_ext_optim.bench.output.files import read_folder
-from torch_ext_optim.bench.timing import clocks, contenders, floors, machine, models, training
+from torch_ext_optim.bench.timing import clocks, contenders, floors, machine, models, small_updates, training
 
 PEERS = [contender.name for contender in contenders.peer_contenders(torch.device("cpu"))]
 
@@ -71,6 +72,7 @@ def short_benchmarks(monkeypatch):
     monkeypatch.setattr(machine, "probe_bytes", lambda device: 1 << 16)
     monkeypatch.setattr(clocks, "BURST_SECONDS", 0)
     monkeypatch.setattr(floors, "_CPU_PRODUCT_SIDE", 16)
+    monkeypatch.setattr(small_updates, "STEPS", 1)
     monkeypatch.setattr(training, "_BURST_SECONDS", 0)
     monkeypatch.setattr(gc, "collect", lambda: 0)  # A tenth of a second each time.
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -298,6 +300,18 @@ def test_the_stages_plan_every_case_of_every_target(monkeypatch):
     for case in cases:
         case["results"]["ours"]["right"] = False
     assert {row[2] for row in targets.cells(results)[1:11]} == {"-"}
+
+
+def test_muon_on_a_billion_parameters_fits_a_large_gpu(monkeypatch):
+    monkeypatch.setattr(command_line, "choose_device", lambda device: torch.device("cuda"))
+    monkeypatch.setattr(machine, "available_bytes", lambda device: 75e9)
+    monkeypatch.setattr(suites.steps, "run_case", lambda case, shapes, entered, *args: (shapes, entered))
+    run = command_line._plan(command_line._parser().parse_args(shlex.split(BENCHMARKS["muon-1b"][0])))
+    assert len(run._planned) == 2
+    for planned in run._planned:
+        shapes, entered = planned.measure()
+        assert sum(map(math.prod, shapes)) > 1e9
+        assert [contender.name for contender in entered] == ["ours", "torch default", "torch fused"]
 
 
 def test_the_committed_figures_are_of_right_results():

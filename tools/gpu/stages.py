@@ -34,6 +34,11 @@ BENCHMARKS = {
         "--suite muon --workloads gpt2 lora --modes fp32 low-memory dtensor --peers --rounds 5",
         "3x16x32",
     ),
+    # Without peers: at this size, the `torch.compile` rival alone would take half of the stage.
+    "muon-1b": (
+        "--suite muon --workloads llama --modes fp32 bf16 --rounds 5 --without 'ours foreach'",
+        "3x16x32",
+    ),
     "muon-training": (
         "--suite training --optimizers Muon --workloads large --modes clip --rounds 5",
         "lora --batch 1",
@@ -91,7 +96,8 @@ def _sanitize(stage: Stage, choices: Choices) -> None:
 def _bench_command(name: str, choices: Choices, without: Sequence[str] = ()) -> list[str]:
     arguments, small = map(shlex.split, BENCHMARKS[name])
     if choices.rehearse:
-        arguments = [word for word in arguments if word != "ours foreach"]  # That row exists only on a GPU.
+        # That row exists only on a GPU.
+        arguments = ["torch foreach" if word == "ours foreach" else word for word in arguments]
         arguments += ["--device", "cpu", "--rounds", "2", "--workloads", *small]
     if without := [*choices.without, *without]:
         arguments += ["--without", *without]
@@ -154,6 +160,7 @@ STAGES: dict[str, Callable[[Stage, Choices], None]] = {
     "bench-training": partial(_bench_with_peers, "training"),
     "bench-peers": partial(_bench_with_peers, "peers"),
     "bench-muon": partial(_bench_with_peers, "muon"),
+    "bench-muon-1b": partial(_bench, ["muon-1b"]),
     "bench-muon-training": partial(_bench, ["muon-training"]),
     "bench-unsteady": partial(_bench, ["unsteady", "sharded", "sweep"]),
     "tune-adam": partial(_tune, ["adam"]),

@@ -18,10 +18,17 @@ from .output.files import write_json
 from .suites import SUITES, Run
 from .timing.contenders import OPTIMIZERS
 from .timing.machine import choose_device
-from .timing.models import CONTEXT, MODELS, shipped_model
+from .timing.models import CONTEXT, MAX_BATCH, MODELS, shipped_model
 from .timing.modes import MODES, TRAINING_MODES
 from .timing.training import check_loss, model_device
-from .timing.workloads import WORKLOADS, model_shapes, model_workload, named_workload
+from .timing.workloads import (
+    MAX_ELEMENTS,
+    MAX_TENSORS,
+    WORKLOADS,
+    model_shapes,
+    model_workload,
+    named_workload,
+)
 
 _PROGRAM = "python -m torch_ext_optim.bench"
 _SUITE_HELP = (
@@ -41,7 +48,8 @@ def _parser() -> argparse.ArgumentParser:
         "--workloads",
         nargs="+",
         metavar="NAME",
-        help=f"{', '.join(WORKLOADS)}, blockWIDTH, COUNTxSIZE or COUNTxROWSxCOLUMNS; "
+        help=f"{', '.join(WORKLOADS)}, blockWIDTH, COUNTxSIZE or COUNTxROWSxCOLUMNS, "
+        f"up to {MAX_TENSORS:,} tensors and {MAX_ELEMENTS:,} parameters; "
         f"for training: {', '.join(MODELS)}; or unsteady cases",
     )
     add(
@@ -50,7 +58,12 @@ def _parser() -> argparse.ArgumentParser:
         help="your own model, or a function that makes it; MODULE may be a .py file",
     )
     add("--loss", metavar="MODULE:NAME", help="a function from that model to its loss: times whole training")
-    add("--batch", type=int, help=f"sequences of {CONTEXT} tokens, for the models that ship")
+    add("--overrides", metavar="MODULE:NAME", help="your dict of overrides for muon_groups, with --model")
+    add(
+        "--batch",
+        type=int,
+        help=f"up to {MAX_BATCH:,} sequences of {CONTEXT} tokens, for the models that ship",
+    )
     add("--optimizers", nargs="+", choices=OPTIMIZERS, help="the rules to time, in this order")
     add(
         "--modes",
@@ -113,8 +126,10 @@ def _check_combination(args: argparse.Namespace, suite: str) -> None:
             raise ValueError(f"--{flag} does not go with {chosen_by}")
     if training and bool(args.model) != bool(args.loss):
         raise ValueError("To train your own model, give both --model and --loss")
-    if args.batch is not None and args.batch < 1:
-        raise ValueError(f"--batch must be at least 1, not {args.batch}")
+    if args.overrides and not args.model:
+        raise ValueError(f"--overrides {args.overrides} needs a --model, whose names its patterns match")
+    if args.batch is not None and not 1 <= args.batch <= MAX_BATCH:
+        raise ValueError(f"--batch must be from 1 to {MAX_BATCH:,}, not {args.batch}")
     if args.processes < 1:
         raise ValueError(f"--processes must be at least 1, not {args.processes}")
     if suite == "host" and (args.device or "cpu") != "cpu":
@@ -133,6 +148,7 @@ def _plan(args: argparse.Namespace) -> Run:
     suite, user_code = SUITES[name], _UserCode()
     device = choose_device("cpu" if name == "host" else args.device)
     model = user_code.model(args.model) if args.model else None
+    overrides = user_code.find(args.overrides) if args.overrides else None
     if args.loss:
         if not isinstance(model, torch.nn.Module):
             raise ValueError(f"{args.model} must be a torch.nn.Module, or make one")
@@ -149,13 +165,13 @@ def _plan(args: argparse.Namespace) -> Run:
         if model is not None:
             loss = user_code.find(args.loss)
             check_loss(model, loss)
-            run.add_training(args.model, model, loss, kinds, modes)
+            run.add_training(args.model, model, loss, kinds, modes, overrides)
     elif name in ("unsteady", "host"):
         run.add_unsteady(workloads, kinds, host=name == "host")
     else:
         by_name = {workload: named_workload(workload) for workload in workloads}
         if model is not None:
-            by_name[args.model] = model_workload(model, for_muon="Muon" in kinds)
+            by_name[args.model] = model_workload(model, "Muon" in kinds, overrides)
         run.add_steps(by_name, kinds, modes, brief=not (args.optimizers or args.modes))
     return run
 
@@ -192,7 +208,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--suite host needs Triton")
     try:
         run = _plan(args)
-    except (ValueError, RuntimeError, ImportError, OSError) as error:
+    except (ValueError, TypeError, RuntimeError, ImportError, OSError) as error:
         parser.error(str(error))
     arguments = _without(argv, "--json", "--chart")
     command = f"{_PROGRAM} {shlex.join(arguments)}".strip()  # It is recorded with the results.

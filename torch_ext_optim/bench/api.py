@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .suites import Run
 from .timing.machine import choose_device
+from .timing.muon import Overrides
 from .timing.training import model_device
 from .timing.workloads import model_shapes, model_workload
 
@@ -25,6 +26,7 @@ def benchmark(
     *,
     optimizers: Sequence[str] = ("AdamW",),
     modes: Sequence[str] = ("fp32",),
+    overrides: Overrides | None = None,
     peers: bool = False,
     device: str | torch.device | None = None,
     rounds: int = 7,
@@ -42,6 +44,8 @@ def benchmark(
             "clip" adds gradient clipping, "ema" a weight average, "clip-ema" both, and "master" fp32 master
             weights. "low-memory" compares the low-memory formats. "dtensor" and "dtensor-clip" step DTensors,
             as under FSDP2. "changing" moves the gradients on every step, and "graph" replays a CUDA graph.
+        overrides: yours for `muon_groups`. Their routing and layouts are timed, with the benchmark's own
+            learning rate and other hyperparameters.
         peers: also time `torch.compile` and the other optimizer libraries that are installed.
         device: where to step. The default is "cuda" if there is one, and otherwise "cpu".
         rounds: how many timed turns each contender gets, at least 2.
@@ -56,7 +60,7 @@ def benchmark(
         >>> milliseconds = results["cases"][0]["results"]["ours"]["wall_ms"]
     """
     run = Run(choose_device(device), rounds, peers)
-    run.add_steps({"model": model_workload(model, for_muon="Muon" in optimizers)}, optimizers, modes)
+    run.add_steps({"model": model_workload(model, "Muon" in optimizers, overrides)}, optimizers, modes)
     return _execute(run)
 
 
@@ -66,6 +70,7 @@ def benchmark_training(
     *,
     optimizers: Sequence[str] = ("AdamW",),
     modes: Sequence[str] = ("plain",),
+    overrides: Overrides | None = None,
     peers: bool = False,
     rounds: int = 7,
     chart: str | Path | None = None,
@@ -82,13 +87,16 @@ def benchmark_training(
         optimizers: any of "SGD", "Adam", "AdamW" and "Muon".
         modes: the loops to time. "plain" only steps, "clip" also clips the gradients' norm to 1, "ema" keeps
             a weight average, and "clip-ema" does both.
+        overrides: yours for `muon_groups`. Their routing and layouts are timed, with the benchmark's own
+            learning rate and other hyperparameters.
         peers: also train with the 8-bit optimizers, or the Muon, of the other libraries that are installed.
         rounds: how many timed turns each contender gets, at least 2.
         chart: the path of a picture to draw. This needs matplotlib.
 
     Returns:
         What `--json` writes. `results["cases"]` has a dict for each optimizer and mode, whose "results"
-        maps each contender's name to its figures, such as "wall_ms", "peak_bytes" and "bytes_per_parameter".
+        maps each contender's name to its figures, such as "wall_ms", "peak_bytes", "bytes_per_parameter"
+        and "moved_share".
         `results["failed"]` names any row of ours that raised or gave a wrong result.
 
     Example:
@@ -102,7 +110,7 @@ def benchmark_training(
     model_shapes(model)  # Refuses a model with nothing to train.
     device = model_device(model)
     run = Run(device, rounds, peers)
-    run.add_training("model", model, loss, optimizers, modes)
+    run.add_training("model", model, loss, optimizers, modes, overrides)
     on_cpu = device.type == "cpu"
     with (
         torch.random.fork_rng([] if on_cpu else [device], device_type="cuda" if on_cpu else device.type),

@@ -164,15 +164,26 @@ class Run:
         self._planned.append(Planned(f"{name} {kind} {mode}", measure, count))
 
     def add_training(
-        self, name: str, model: torch.nn.Module, loss: Loss, kinds: Sequence[str], modes: Sequence[str]
+        self,
+        name: str,
+        model: torch.nn.Module,
+        loss: Loss,
+        kinds: Sequence[str],
+        modes: Sequence[str],
+        overrides: muon.Overrides | None = None,
     ) -> None:
         _check_names(kinds, OPTIMIZERS, "optimizers")
         _check_names(modes, TRAINING_MODES, "modes of whole training steps")
-        workload = model_workload(model, for_muon="Muon" in kinds)
+        workload = model_workload(model, "Muon" in kinds, overrides)
+        dtypes = {param.dtype for param in model.parameters() if param.is_floating_point()}
+        if dtypes == {torch.bfloat16}:
+            candidates = contenders.bf16_training_contenders(self.peers)
+        else:
+            candidates = contenders.training_contenders(self.device, self.peers)
         for kind, mode in product(kinds, modes):
             if self._lacks_matrices(name, kind, workload):
                 continue
-            entered = self._entered(contenders.training_contenders(self.device, self.peers), kind, workload)
+            entered = self._entered(candidates, kind, workload)
             loop = training.Loop(model, loss, kind, mode, workload.layouts if kind == "Muon" else {})
             title = f"{name} {kind} training" + ("" if mode == "plain" else f" {mode}")
             self._planned.append(Planned(title, partial(training.run_case, name, loop, entered, self.rounds)))

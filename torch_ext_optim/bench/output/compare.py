@@ -77,18 +77,13 @@ def speed_up(case: Record, name: str, over: str | None = None, clock: str = "wal
     return statistics.median(ratios) if ratios else None
 
 
-def noise(result: Record) -> float:
-    """Files from before version 0.4 have only the interquartile range."""
-    return result["noise"] if "noise" in result else result["spread_ms"] / result["wall_ms"]
-
-
 def noise_between(case: Record, name: str, rival: str) -> float:
-    return max(noise(case["results"][name]), noise(case["results"][rival]))
+    return max(case["results"][name]["noise"], case["results"][rival]["noise"])
 
 
 def was_busy(case: Record) -> bool:
     """Threads that share their cores can slow one row severalfold, and steadily, so that no noise shows."""
-    return case.get("waiting_share", 0) > _TOO_MUCH_WAITING
+    return case["waiting_share"] > _TOO_MUCH_WAITING
 
 
 def _all_differ(ratios: list[float], margin: float) -> bool:
@@ -98,7 +93,8 @@ def _all_differ(ratios: list[float], margin: float) -> bool:
 def doubt(case: Record, name: str, over: str | None = None) -> str | None:
     """TIE or UNCLEAR if no difference in wall time can be claimed, and otherwise None.
 
-    In one process a difference must exceed the noise. Over several, every process must show it.
+    In one process a difference must exceed the noise. Over several, every process must show it: a gain
+    by a margin, and a loss by any amount.
     """
     rival = over or best_rival(case, name)
     ratios = speed_ups_by_process(case, name, rival)
@@ -106,6 +102,8 @@ def doubt(case: Record, name: str, over: str | None = None) -> str | None:
         return None
     if was_busy(case):
         return UNCLEAR
+    if len(ratios) > 1 and max(ratios) < 1:
+        return None
     pair_noise = noise_between(case, name, rival)
     margin = _LEAST_DIFFERENCE if len(ratios) > 1 else max(_LEAST_DIFFERENCE, pair_noise)
     if _all_differ(ratios, margin):

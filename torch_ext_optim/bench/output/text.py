@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ..timing import small_updates
 from ..timing.modes import MODES, TRAINING_MODES
 from .compare import (
     Record,
@@ -10,7 +11,6 @@ from .compare import (
     best_rival,
     doubt,
     gb_per_s,
-    noise,
     share_of_baseline,
     share_of_copy,
     share_of_floor,
@@ -28,7 +28,7 @@ _MODE_TITLES = {
 
 def mode_title(case: Record) -> str:
     if case["mode"] == "training":
-        return TRAINING_MODES[case.get("training_mode", "plain")].title
+        return TRAINING_MODES[case["training_mode"]].title
     return _MODE_TITLES[case["mode"]]
 
 
@@ -97,7 +97,7 @@ COLUMNS = (
     Column(
         "noise",
         "how much longer a slow turn of this row took than a fast one",
-        lambda row: noise(row.result),
+        _field("noise"),
         _PERCENT,
     ),
     Column("steps/s", "training steps a second", _field("steps_per_s")),
@@ -148,6 +148,13 @@ COLUMNS = (
         _field("bytes_per_parameter"),
     ),
     Column(
+        "moved",
+        f"the share of the weights that {small_updates.STEPS} steps at lr {small_updates.SMALL_LR:g} change, "
+        "on a sample; a low share loses small updates",
+        _field("moved_share"),
+        _PERCENT,
+    ),
+    Column(
         "baseline",
         "the fastest rival's plain step on weights of the row's dtype",
         lambda row: baseline(row.case, row.name),
@@ -161,8 +168,7 @@ COLUMNS = (
 def hardware(machine: Record) -> str:
     if machine["device_type"] != "cpu":
         return machine["device"]
-    instructions = f" ({machine['cpu_capability']})" if "cpu_capability" in machine else ""
-    return f"{machine['device']}{instructions}, threads: {machine['threads']}"
+    return f"{machine['device']} ({machine['cpu_capability']}), threads: {machine['threads']}"
 
 
 def machine_line(machine: Record) -> str:
@@ -215,7 +221,7 @@ def product_rates(case: Record) -> str | None:
 
 def case_text(case: Record, machine: Record) -> str:
     table = aligned(case_cells(case, machine)) if case["results"] else []
-    failures = [f"{name} failed: {why}" for name, why in case.get("failed", {}).items()]
+    failures = [f"{name} failed: {why}" for name, why in case["failed"].items()]
     notes = [*failures, product_rates(case), verdict(case), busy_warning(case)]
     return "\n".join(["", case_title(case), *table, *filter(None, notes)])
 

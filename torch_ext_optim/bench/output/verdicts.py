@@ -2,96 +2,95 @@
 
 import statistics
 
-from ..timing.contenders import is_ours
+from ..timing.contenders import PLAIN_BF16, is_ours
 from .compare import (
     TIE,
     TOO_NOISY,
     Record,
+    baseline,
     best_rival,
     doubt,
     fastest_other,
     figure,
-    noise,
-    noise_between,
     speed_ups_by_process,
     was_busy,
 )
 
+# A rival that moves under this share of the weights that ours moves is not doing the same job.
+_FAR_FEWER = 0.8
 
-def _span(ratios: list[float]) -> str:
-    return f"{min(ratios):.2f}x to {max(ratios):.2f}x"
 
-
-def _difference_in_words(speed_ups: list[float]) -> str:
+def _difference(speed_ups: list[float]) -> str:
+    """Such as "takes 2.00x (1.90x to 2.20x) as long", with a range if several processes ran."""
     is_faster = statistics.median(speed_ups) > 1
     factors = speed_ups if is_faster else [1 / speed_up for speed_up in speed_ups]
-    factor = statistics.median(factors)
-    words = f"is {factor:.2f}x as fast" if is_faster else f"takes {factor:.2f}x as long"
-    return f"{words} ({_span(factors)})" if len(factors) > 1 else words
+    factor = f"{statistics.median(factors):.2f}x"
+    if len(factors) > 1:
+        factor += f" ({min(factors):.2f}x to {max(factors):.2f}x)"
+    return f"is {factor} as fast" if is_faster else f"takes {factor} as long"
 
 
-def _speed_in_words(case: Record, name: str, rival: str) -> str:
-    speed_ups = speed_ups_by_process(case, name, rival)
+def _speed_sentence(case: Record, name: str, rival: str, rival_words: str) -> str:
     reservation = doubt(case, name, rival)
     if not reservation:
-        return _difference_in_words(speed_ups)
-    words = "ties" if reservation == TIE else "cannot be told apart"
-    if len(speed_ups) > 1:
-        return f"{words} ({_span(speed_ups)} its speed)"
-    return words if was_busy(case) else f"{words} (noise {noise_between(case, name, rival):.0%})"
-
-
-def _comparison(case: Record, name: str, rival: str) -> str:
-    words = f"{name} {_speed_in_words(case, name, rival)}"
-    my_peak, their_peak = figure(case, name, "peak_bytes"), figure(case, rival, "peak_bytes")
-    if my_peak and their_peak:
-        words += f" in {my_peak / their_peak:.0%} of the memory"
-    return words
+        return f"{name} {_difference(speed_ups_by_process(case, name, rival))} as {rival_words}."
+    if reservation == TIE:
+        return f"{name} ties with {rival_words}."
+    return f"The times vary too much to compare {name} with {rival_words}."
 
 
 def _our_right_rows(case: Record) -> list[str]:
     return [name for name in case["results"] if is_ours(name) and figure(case, name, "wall_ms")]
 
 
-def _against_best_rivals(case: Record) -> list[str]:
-    """For each best rival, a clause about our first row that computes the same thing, and our fastest."""
-    ours_by_rival: dict[str, list[str]] = {}
-    for name in _our_right_rows(case):
-        if rival := best_rival(case, name):
-            ours_by_rival.setdefault(rival, []).append(name)
-
-    clauses = []
-    for rival, names in ours_by_rival.items():
-        first = names[0]
-        fastest = min(names, key=lambda name: figure(case, name, "wall_ms"))
-        comparisons = _comparison(case, first, rival)
-        if fastest != first:
-            comparisons += f", and {_comparison(case, fastest, rival)}"
-        differs = case["results"][rival]["differs"]
-        role = f"the best rival with {differs}" if differs else "the best rival"
-        clauses.append(f"against {rival}, {role}, {comparisons}")
-    return clauses
+def _rival_of(case: Record, name: str) -> str | None:
+    return best_rival(case, name) or baseline(case, name)
 
 
-def _leanest_against_plain(case: Record) -> list[str]:
+def _introduction(case: Record, name: str, rival: str) -> str:
+    """The rival's name, and what a reader must know to weigh it against `name`."""
+    ours_moved, rival_moved = figure(case, name, "moved_share"), figure(case, rival, "moved_share")
+    if ours_moved and rival_moved is not None and rival_moved < _FAR_FEWER * ours_moved:
+        return f"{rival}, which moves only {rival_moved:.0%} of the weights"
+    return f"{rival}, the best rival" if rival == best_rival(case, name) else f"the plain step, {rival}"
+
+
+def _speed_sentences(case: Record) -> list[str]:
+    """About our first row that has a rival, and about a faster row of ours with the same format."""
+    rivals = {name: rival for name in _our_right_rows(case) if (rival := _rival_of(case, name))}
+    if not rivals:
+        return []
+    first, rival = next(iter(rivals.items()))
+    sentences = [_speed_sentence(case, first, rival, _introduction(case, first, rival))]
+    alike = [name for name in rivals if figure(case, name, "differs") == figure(case, first, "differs")]
+    fastest = min(alike, key=lambda name: figure(case, name, "wall_ms"))
+    if fastest != first and doubt(case, fastest, first) is None:
+        sentences.append(_speed_sentence(case, fastest, rival, rival))
+    return sentences
+
+
+def _memory_sentences(case: Record) -> list[str]:
     """People choose a low-memory format in place of the plain step, so compare our leanest row with that."""
     measured = [name for name in _our_right_rows(case) if figure(case, name, "peak_bytes")]
-    plain = fastest_other(case, differs=None)
+    plain = fastest_other(case, differs=None) or fastest_other(case, PLAIN_BF16)
     if not (measured and plain):
         return []
     leanest = min(measured, key=lambda name: figure(case, name, "peak_bytes"))
-    if not case["results"][leanest]["differs"]:
-        return []
-    return [f"against {plain}, for the least memory, {_comparison(case, leanest, plain)}"]
+    share = figure(case, leanest, "peak_bytes") / figure(case, plain, "peak_bytes")
+    sentence = f"{leanest} needs {share:.0%} of the memory of {plain}"
+    if doubt(case, leanest, plain) is None:
+        sentence += f", and {_difference(speed_ups_by_process(case, leanest, plain))}"
+    return [f"{sentence}."]
 
 
 def verdict(case: Record) -> str:
-    clauses = _against_best_rivals(case) + _leanest_against_plain(case)
-    if clauses:
-        return f"Verdict: {'; '.join(clauses)}."
-    if _our_right_rows(case):
+    """Up to three sentences, each on its own line."""
+    if not _our_right_rows(case):
+        return "Verdict: none, since no row of ours gave a right result."
+    sentences = _speed_sentences(case) + _memory_sentences(case)
+    if not sentences:
         return "Verdict: no rival here computes the same thing as ours."
-    return "Verdict: none, since no row of ours gave a right result."
+    return "Verdict: " + "\n         ".join(sentences)
 
 
 def busy_warning(case: Record) -> str | None:
@@ -100,7 +99,7 @@ def busy_warning(case: Record) -> str | None:
             f"The machine is too busy to tell: the benchmark spent {case['waiting_share']:.0%} of its time "
             "waiting for a core. Run it again when nothing else is running."
         )
-    noises = [noise(result) for result in case["results"].values()]
+    noises = [result["noise"] for result in case["results"].values()]
     if noises and statistics.median(noises) > TOO_NOISY:
         return (
             "The machine is too busy to tell small differences: a typical row's noise is "

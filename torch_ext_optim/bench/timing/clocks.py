@@ -109,10 +109,8 @@ def noise(seconds: Sequence[float]) -> float:
     return _WIDENING.get(turns, 1) * (slow / fast - 1)
 
 
-def median_and_spread(seconds: Sequence[float], at_least: float = 0.0) -> dict[str, Any]:
-    low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
+def median_and_noise(seconds: Sequence[float], at_least: float = 0.0) -> dict[str, Any]:
     return {
-        "wall_ms": milliseconds(max(median, at_least)),
-        "spread_ms": milliseconds(high - low),
+        "wall_ms": milliseconds(max(statistics.median(seconds), at_least)),
         "noise": round(noise([max(turn, at_least) for turn in seconds]), 3),
     }

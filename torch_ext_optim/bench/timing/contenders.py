@@ -25,6 +25,7 @@ ELEMENTWISE = tuple(HYPERPARAMETERS)
 OPTIMIZERS = (*ELEMENTWISE, "Muon")
 EIGHT_BITS = "8-bit state"
 PLAIN_BF16 = "plain bf16"
+_STOCHASTIC = "stochastic rounding"
 _ADAMS = ("Adam", "AdamW")
 
 
@@ -271,34 +272,58 @@ def peer_contenders(device: torch.device) -> list[Contender]:
     ]
 
 
-def low_memory_contenders(peers: bool) -> list[Contender]:
-    """For bf16 weights. Each peer keeps small updates in its own way, if it has one."""
+def _bf16_formats(peers: bool) -> list[Contender]:
+    """What an option makes of bf16 weights. Each peer keeps small updates in its own way, if it has one."""
     master = "master weights"
     return [
         SIX_BYTES,
         Contender("ours master 8-bit", ours(master_weights=True, state_bits=8), EIGHT_BITS),
         *(eight_bit_peers(master_weight_bits=24) if peers else []),
-        Contender("ours stochastic", ours(stochastic_rounding=True), "stochastic rounding"),
         Contender("ours master 16-bit", ours(master_weights=True, state_bits=16), "16-bit state"),
         Contender("ours master", ours(master_weights=True), master),
         Contender(
             "torch fused master", other("torch.optim", _named("{}", fused=True), master_weights=True), master
         ),
+    ]
+
+
+def low_memory_contenders(peers: bool) -> list[Contender]:
+    """For bf16 weights: the formats, then each library's step with no option."""
+    return [
+        *_bf16_formats(peers),
+        Contender("ours stochastic", ours(stochastic_rounding=True), _STOCHASTIC),
         # The baselines. Both are here because torch's fused SGD is wrong in 16 bits on a CPU.
         replace(_TORCH_DEFAULT, name="torch default bf16", differs=PLAIN_BF16),
         replace(TORCH_FUSED, name="torch fused bf16", differs=PLAIN_BF16),
     ]
 
 
+def _in_backward(contender: Contender, name: str) -> Contender:
+    return replace(contender, name=f"{name} in backward", in_backward=True)
+
+
 def training_contenders(device: torch.device, peers: bool) -> list[Contender]:
-    low_memory = [replace(SIX_BYTES, name="ours stochastic 8-bit in backward", in_backward=True)]
-    low_memory += low_memory_contenders(peers)
+    """The model as it is, and then cast to bf16."""
+    low_memory = [_in_backward(SIX_BYTES, SIX_BYTES.name), *low_memory_contenders(peers)]
     return [
         OURS,
         *([] if device.type == "cuda" else [_OURS_FUSED]),
-        replace(OURS if device.type == "cuda" else _OURS_FUSED, name="ours in backward", in_backward=True),
+        _in_backward(OURS if device.type == "cuda" else _OURS_FUSED, "ours"),
         _TORCH_DEFAULT,
         TORCH_FUSED,
         *(muon_peers() if peers else []),
         *(replace(contender, bf16=True) for contender in low_memory),
+    ]
+
+
+def bf16_training_contenders(peers: bool) -> list[Contender]:
+    """For a model that is bf16 already. No row casts it, and our default is fused on a CPU too."""
+    our_default = replace(OURS, differs=_STOCHASTIC)
+    rivals = [_TORCH_DEFAULT, TORCH_FUSED, *(muon_peers() if peers else [])]
+    return [
+        our_default,
+        _in_backward(our_default, "ours"),
+        *(replace(rival, differs=PLAIN_BF16) for rival in rivals),
+        _in_backward(SIX_BYTES, SIX_BYTES.name),
+        *_bf16_formats(peers),
     ]

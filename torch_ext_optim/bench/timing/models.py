@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 Loss = Callable[[nn.Module], Tensor]
-CONTEXT = 64
+CONTEXT, MAX_BATCH = 64, 4096
 _VOCABULARY, _HEAD_WIDTH, _RANK = 256, 64, 8
 
 

@@ -3,7 +3,7 @@
 import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,38 +16,64 @@ MOMENTUM, WEIGHT_DECAY = 0.95, 0.01
 COEFFICIENTS, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 # A rival is left out if one step of its products would take longer than this.
 LONGEST_STEP_SECONDS = 10
+# The benchmark sets these itself, alike for every row. They do not change how long a step takes.
+_HYPERPARAMETERS = ("lr", "weight_decay", "momentum", "nesterov", "adjust_lr_fn", "betas", "eps")
 
-# For each parameter that Muon takes, by index: whether it is flattened into one matrix, or is a stack.
-Layouts = Mapping[int, bool]
+
+class Layout(NamedTuple):
+    """Where a parameter's matrices are. The fields are `Muon`'s group keys."""
+
+    flatten: bool = True
+    transposed: bool = False
+    split_sizes: tuple[int, ...] | None = None
+
+
+Layouts = Mapping[int, Layout]  # For each parameter that Muon takes, by its index.
+Overrides = Mapping[str, Mapping[str, Any]]  # As for `muon_groups`.
 MakeRival = Callable[[list[Tensor], Any], torch.optim.Optimizer]  # From the matrices and the rate.
 
 
-def layouts_of(model: torch.nn.Module) -> Layouts:
+def layouts_of(model: torch.nn.Module, overrides: Overrides | None = None) -> Layouts:
     """As `muon_groups` routes the model's trainable parameters."""
+    groups = torch_ext_optim.muon_groups(model, overrides=overrides)
+    for pattern, keys in (overrides or {}).items():
+        if others := sorted(keys.keys() - {"use_muon", *Layout._fields, *_HYPERPARAMETERS}):
+            raise ValueError(
+                f"The benchmark cannot time {others[0]!r} in the overrides for {pattern!r}: "
+                "each row has its own format, and all take the standard iteration"
+            )
     trainable = (param for param in model.parameters() if param.requires_grad)
     index_of = {param: index for index, param in enumerate(trainable)}
     layouts = {}
-    for group in torch_ext_optim.muon_groups(model):
+    for group in groups:
         if group["use_muon"]:
-            for param in group["params"]:
-                layouts[index_of[param]] = group.get("flatten", True)
+            sizes = group.get("split_sizes")
+            layout = Layout(
+                group.get("flatten", True), group.get("transposed", False), sizes and tuple(sizes)
+            )
+            layouts.update({index_of[param]: layout for param in group["params"]})
     return layouts
 
 
-def as_matrices(tensor: Tensor, flatten: bool) -> list[Tensor]:
+def as_matrices(tensor: Tensor, layout: Layout) -> list[Tensor]:
     """Views of the matrices that a parameter or its gradient holds."""
     if tensor.ndim == 2:
-        return [tensor]
-    if flatten:
-        return [tensor.view(len(tensor), -1)]
-    return list(tensor.view(-1, *tensor.shape[-2:]))
+        matrices = [tensor]
+    elif layout.flatten:
+        matrices = [tensor.view(len(tensor), -1)]
+    else:
+        matrices = list(tensor.view(-1, *tensor.shape[-2:]))
+    if layout.split_sizes is None:
+        return matrices
+    output_dim = 1 if layout.transposed else 0
+    return [block for matrix in matrices for block in matrix.split(list(layout.split_sizes), output_dim)]
 
 
 def standard_flops(shapes: Sequence[Sequence[int]], layouts: Layouts) -> int:
     """The flops in the products of one step, when the iteration has its standard form, as torch's has."""
     flops = 0
-    for index, flatten in layouts.items():
-        for matrix in as_matrices(torch.empty(shapes[index], device="meta"), flatten):
+    for index, layout in layouts.items():
+        for matrix in as_matrices(torch.empty(shapes[index], device="meta"), layout):
             short, long = sorted(matrix.shape)
             flops += ITERATIONS * 2 * short**2 * (2 * long + short)
     return flops
@@ -71,9 +97,9 @@ def build_ours(
         adamw_keys["state_bits"] = shared.pop("state_bits")
 
     groups: list[dict[str, Any]] = []
-    for flatten in (True, False):
-        matrices = [params[index] for index in layouts if layouts[index] == flatten]
-        groups.append({"params": matrices, "flatten": flatten})
+    for layout in dict.fromkeys(layouts.values()):
+        matrices = [params[index] for index in layouts if layouts[index] == layout]
+        groups.append({"params": matrices, **layout._asdict()})
     others = [param for index, param in enumerate(params) if index not in layouts]
     groups.append({"params": others, "use_muon": False, **adamw_keys})
     return torch_ext_optim.Muon(
@@ -134,7 +160,8 @@ def gram_muon(matrices: list[Tensor], lr: Any) -> torch.optim.Optimizer:
 class BesideAdamW:
     """Another library's Muon for the matrices, and an AdamW for the other parameters, as one optimizer.
 
-    torch's Muon takes only two dimensions, so every rival gets views of a convolution or a stack.
+    torch's Muon takes only two dimensions, so every rival gets views of a convolution, a stack or
+    the blocks of a split matrix.
     """
 
     def __init__(
@@ -145,14 +172,14 @@ class BesideAdamW:
         make_adamw: Callable[[list[Tensor]], torch.optim.Optimizer],
     ) -> None:
         matrices: list[Tensor] = []
-        self._viewed: list[tuple[Tensor, bool, list[Tensor]]] = []
-        for index, flatten in layouts.items():
+        self._viewed: list[tuple[Tensor, Layout, list[Tensor]]] = []
+        for index, layout in layouts.items():
             param = params[index]
-            if param.ndim == 2:
+            if param.ndim == 2 and layout.split_sizes is None:
                 matrices.append(param)
             else:
-                views = [view.detach() for view in as_matrices(param.detach(), flatten)]
-                self._viewed.append((param, flatten, views))
+                views = [view.detach() for view in as_matrices(param.detach(), layout)]
+                self._viewed.append((param, layout, views))
                 matrices += views
         self._optimizers = [make_muon(matrices)]
         if others := [param for index, param in enumerate(params) if index not in layouts]:
@@ -167,9 +194,9 @@ class BesideAdamW:
         return {param: state for optimizer in self._optimizers for param, state in optimizer.state.items()}
 
     def step(self) -> None:
-        for param, flatten, views in self._viewed:
+        for param, layout, views in self._viewed:
             if param.grad is not None:
-                for view, grad in zip(views, as_matrices(param.grad.contiguous(), flatten)):
+                for view, grad in zip(views, as_matrices(param.grad.contiguous(), layout)):
                     view.grad = grad
         for optimizer in self._optimizers:
             optimizer.step()

@@ -31,11 +31,11 @@ def sample_view(tensor: Tensor) -> Tensor:
 
 
 def checked_matrices(params: Sequence[Tensor], layouts: muon.Layouts) -> list[int]:
-    """The indices of the first and the last of each shape, since the fp64 iteration is slow."""
-    by_shape: dict[torch.Size, list[int]] = {}
-    for index in layouts:
-        by_shape.setdefault(params[index].shape, []).append(index)
-    return sorted({index for indices in by_shape.values() for index in (indices[0], indices[-1])})
+    """The indices of the first and the last of each shape and layout, since the fp64 iteration is slow."""
+    by_kind: dict[tuple[torch.Size, muon.Layout], list[int]] = {}
+    for index, layout in layouts.items():
+        by_kind.setdefault((params[index].shape, layout), []).append(index)
+    return sorted({index for indices in by_kind.values() for index in (indices[0], indices[-1])})
 
 
 def expected_weights(kind: str, start: Tensor, grads: Sequence[Tensor]) -> list[Tensor]:
@@ -61,7 +61,7 @@ def _orthogonalized(matrix: Tensor) -> Tensor:
     return wide.T if rows > columns else wide
 
 
-def expected_matrix(start: Tensor, grads: Sequence[Tensor], flatten: bool) -> list[Tensor]:
+def expected_matrix(start: Tensor, grads: Sequence[Tensor], layout: muon.Layout) -> list[Tensor]:
     """As `expected_weights`, for one of Muon's parameters. It needs the whole gradients."""
     device = grads[0].device if grads[0].is_cuda else "cpu"  # Some other devices have no fp64.
     momentum = torch.zeros(grads[0].shape, dtype=torch.float64, device=device)
@@ -70,7 +70,7 @@ def expected_matrix(start: Tensor, grads: Sequence[Tensor], flatten: bool) -> li
         grad = grad.to(device).double().contiguous()
         momentum.lerp_(grad, 1 - muon.MOMENTUM)
         update = grad.lerp(momentum, muon.MOMENTUM)
-        for matrix in muon.as_matrices(update, flatten):
+        for matrix in muon.as_matrices(update, layout):
             matrix.copy_(muon.rate_factor(matrix) * _orthogonalized(matrix))
         history.append(history[-1] * (1 - muon.LR * muon.WEIGHT_DECAY) - muon.LR * sample([update]))
     return history

@@ -218,7 +218,7 @@ class Entrant:
         on_device = clocks.device_time(self.step, self.between_steps, host) if device.type == "cuda" else None
         state_bytes = self._built.state_bytes()
         result = {
-            **clocks.median_and_spread([burst.wall for burst in bursts], at_least=max(on_device or 0, host)),
+            **clocks.median_and_noise([burst.wall for burst in bursts], at_least=max(on_device or 0, host)),
             "host_ms": clocks.milliseconds(host),
             "device_ms": clocks.milliseconds(on_device),
             "first_step_ms": clocks.milliseconds(self._first_step),

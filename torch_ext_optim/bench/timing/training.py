@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from . import clocks, counters, machine, muon
+from . import clocks, counters, machine, muon, small_updates
 from .contenders import Contender, LeftOut, Task
 from .models import Loss
 from .modes import TRAINING_MODES
@@ -92,6 +92,7 @@ class Trainee:
         self._built = contender.build(self._task)
         self._grad_bytes, self._burst = 0, 1
         self.peak_bytes: int | None = None
+        self.moved_share: float | None = None
         self.is_right = False
 
     def _step(self, watch: clocks.Stopwatch, before_update: Callable[[], None] = lambda: None) -> None:
@@ -117,6 +118,9 @@ class Trainee:
             with check.watching_a_step():
                 self._step(clocks.Stopwatch(self._device), check.before_update)
         return check.passed(self._contender, self._built)
+
+    def share_that_moves(self) -> float:
+        return small_updates.share_that_moves(self._contender, self._task.kind, self._params)
 
     def take_first_steps(self) -> None:
         """They make the state, and show how large the gradients are and how long a step takes."""
@@ -146,7 +150,7 @@ class Trainee:
         }
         if self._contender.in_backward:
             phases["update_ms"] = None
-        totals = clocks.median_and_spread(list(map(sum, turns)))
+        totals = clocks.median_and_noise(list(map(sum, turns)))
         held = sum(param.nbytes for param in self._params) + self._grad_bytes + self._built.state_bytes()
         return {
             **phases,
@@ -154,6 +158,7 @@ class Trainee:
             "steps_per_s": round(1e3 / totals["wall_ms"], 3),
             "peak_bytes": self.peak_bytes,
             "bytes_per_parameter": round(held / sum(param.numel() for param in self._params), 2),
+            "moved_share": self.moved_share,
             "right": self.is_right,
             "differs": self._contender.differs,
         }
@@ -187,9 +192,11 @@ def run_case(name: str, loop: Loop, contenders: list[Contender], rounds: int) ->
         if contender.bf16 and bf16_obstacle:
             raise LeftOut(bf16_obstacle)
         make = partial(Trainee, contender, loop)
-        is_right = make().passes_check()
+        checked = make()
+        moved_share, is_right = checked.share_that_moves(), checked.passes_check()
+        del checked  # Make room for the one that is timed.
         trainee, peak = counters.peak_bytes(make, Trainee.take_first_steps, device)
-        trainee.is_right, trainee.peak_bytes = is_right, peak
+        trainee.is_right, trainee.peak_bytes, trainee.moved_share = is_right, peak, moved_share
         field.entrants[contender.name] = trainee
 
     # As many contenders take turns together as fit in memory. With a large model they run one by one.

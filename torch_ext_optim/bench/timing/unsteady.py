@@ -164,7 +164,7 @@ def run_case(
 
     def summary(player: Player, times: list[float]) -> dict[str, Any]:
         right = None if host else reference.agrees(reference.sample(player.params), expected, start, 1e-3)
-        return {**clocks.median_and_spread(times[1:]), "right": right, "differs": None}
+        return {**clocks.median_and_noise(times[1:]), "right": right, "differs": None}
 
     field.summarize(taken, summary)
     return field.record(name, kind, "host" if host else "unsteady", [(_SIZE,)] * scenario.tensors)

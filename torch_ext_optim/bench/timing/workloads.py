@@ -11,6 +11,8 @@ from . import muon
 
 Shapes = list[tuple[int, ...]]
 
+# The most that a workload's name may ask for.
+MAX_TENSORS, MAX_ELEMENTS = 100_000, 100_000_000_000
 COUNT_SWEEP = tuple(f"{count}x256" for count in (10, 100, 1000, 10_000))
 SIZE_SWEEP = tuple(f"100x{size}" for size in (256, 4096, 65_536, 1_048_576))
 
@@ -71,14 +73,25 @@ WORKLOADS: dict[str, Callable[[], Shapes]] = {
 _OUTER_LAYERS = {"gpt2": (0, 1), "resnet50": (0, -2), "llama": (0, -1)}
 
 
+def _check_size(name: str, tensors: int, elements: int) -> None:
+    if tensors > MAX_TENSORS or elements > MAX_ELEMENTS:
+        raise ValueError(
+            f"The workload {name} is too large: the limits are {MAX_TENSORS:,} tensors "
+            f"and {MAX_ELEMENTS:,} parameters"
+        )
+
+
 def shapes_of(name: str) -> Shapes:
     """A named workload, COUNTxSIZE for vectors, COUNTxROWSxCOLUMNS for matrices, or blockWIDTH."""
     if name in WORKLOADS:
         return WORKLOADS[name]()
     if match := re.fullmatch(r"block([1-9]\d*)", name):
-        return _transformer_block(int(match[1]))
+        shapes = _transformer_block(int(match[1]))
+        _check_size(name, len(shapes), count_elements(shapes))
+        return shapes
     if re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", name):
         count, *shape = map(int, name.split("x"))
+        _check_size(name, count, count * math.prod(shape))
         return [tuple(shape)] * count
     raise ValueError(
         f"Unknown workload {name!r}: use one of {', '.join(WORKLOADS)}, COUNTxSIZE such as 100x4096, "
@@ -86,8 +99,8 @@ def shapes_of(name: str) -> Shapes:
     )
 
 
-def _layouts_by_shape(shapes: Shapes) -> dict[int, bool]:
-    return {index: True for index, shape in enumerate(shapes) if len(shape) >= 2}
+def _layouts_by_shape(shapes: Shapes) -> dict[int, muon.Layout]:
+    return {index: muon.Layout() for index, shape in enumerate(shapes) if len(shape) >= 2}
 
 
 def named_workload(name: str) -> Workload:
@@ -98,11 +111,15 @@ def named_workload(name: str) -> Workload:
     return Workload(shapes, layouts)
 
 
-def model_workload(model: torch.nn.Module | Iterable[torch.Tensor], for_muon: bool) -> Workload:
+def model_workload(
+    model: torch.nn.Module | Iterable[torch.Tensor], for_muon: bool, overrides: muon.Overrides | None = None
+) -> Workload:
     """Muon takes what `muon_groups` gives it. Of bare parameters, it takes all but vectors and scalars."""
     shapes = model_shapes(model)
     if for_muon and isinstance(model, torch.nn.Module):
-        return Workload(shapes, muon.layouts_of(model))
+        return Workload(shapes, muon.layouts_of(model, overrides))
+    if overrides:
+        raise ValueError("overrides need Muon among the optimizers, and a torch.nn.Module to match names in")
     return Workload(shapes, _layouts_by_shape(shapes))
 
 
