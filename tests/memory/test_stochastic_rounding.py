@@ -232,16 +232,44 @@ def test_every_16_bit_value_survives_a_step_of_zero(impl, dtype):
     torch.testing.assert_close(param.data, values, rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_sparse_gradient_rounds_as_the_dense_one(impl):
+@both_dtypes
+@pytest.mark.parametrize(
+    ("sparse_dims", "order"), [(1, (0, 1, 2)), (1, (2, 0, 1)), (2, (1, 0, 2)), (3, (0, 1, 2))]
+)
+def test_a_sparse_gradient_rounds_as_the_dense_one(monkeypatch, impl, dtype, sparse_dims, order):
+    internals.use_cpu_block(monkeypatch, 400)
     results = []
     for sparse in (False, True):
-        param = nn.Parameter(torch.ones(9, 40, dtype=BF16, device=impl.device))
-        optimizer = plain_sgd(impl, [param])
-        param.grad[:4] = 0
-        param.grad = param.grad.to_sparse(1) if sparse else param.grad
-        optimizer.step()
+        param = nn.Parameter(torch.ones(9, 8, 7, dtype=dtype, device=impl.device).permute(order))
+        optimizer = plain_sgd(impl, [param], lr=GAP / 32)
+        param.grad[:4] = param.grad[:, 2] = 0
+        param.grad = param.grad.to_sparse(sparse_dims) if sparse else param.grad
+        for _ in range(3):
+            optimizer.step()
         results.append([param])
+    assert (param != 1).any()
     assert_same_bits(*results)
+
+
+def largest_allocation(action):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        action()
+    return max(event.self_cpu_memory_usage for event in profile.events())
+
+
+def test_a_sparse_gradient_costs_only_its_rows():
+    table = nn.Embedding(4096, 64, sparse=True, dtype=BF16)
+    optimizer = FOREACH.make("SGD", table.parameters(), momentum=0, stochastic_rounding=True)
+    table(torch.tensor([5, 4000, 5])).sum().backward()
+    assert 0 < largest_allocation(optimizer.step) <= 3 * 64 * 4
+
+
+def test_tensor_ops_take_small_temporaries_for_a_large_tensor_and_keep_none():
+    params = [FOREACH.full(1 << 20, 1.0, BF16)]
+    optimizer = FOREACH.make("AdamW", params, stochastic_rounding=True)
+    FOREACH.train(optimizer, params, 1)
+    assert 0 < largest_allocation(optimizer.step) <= 1 << 19
+    assert not any(internals.kept_scratch(optimizer))
 
 
 def test_it_cannot_go_with_masters(kind):

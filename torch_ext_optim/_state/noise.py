@@ -8,44 +8,62 @@ in the optimizer is left out, so that tied copies on two pipeline stages round a
 Each value that an element stores has a stream of its own: the top bits of the hash times a constant.
 """
 
+import functools
 from collections.abc import Callable
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from ..triton_kernels.layout import INDEX_STRIDE, MIXER, STEP_STRIDE, STREAM_MULTIPLIERS
 
-# From a stream's number and a number of bits, a new int32 tensor of integers with that many bits.
+# From a stream's number and a number of bits, an int32 tensor of integers with that many bits.
+# The next draw may overwrite it.
 Draw = Callable[[int, int], Tensor]
 
 
-def element_counters(
-    sizes: list[int], first_elements: list[int], steps: list[float] | Tensor, device: torch.device
-) -> Tensor:
-    """Each element's index and step in one int32, for tensors of these sizes that are laid end to end."""
-    counters = torch.arange(sum(sizes), dtype=torch.int32, device=device).mul_(INDEX_STRIDE)
-    parts, starts = counters.split(sizes), accumulate(sizes, initial=0)
-    offsets = [(first - start) * INDEX_STRIDE for first, start in zip(first_elements, starts)]
+class Noise:
+    """One step's noise as tensor ops, for one block after another. It keeps what the blocks can share.
+
+    An element's *counter* is what is hashed: its gradient's bits, plus multiples of its index and step.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._index_terms = torch.empty(0, dtype=torch.int32, device=device)
+        # Given a Python number, an op would make an int32 tensor of it on every call.
+        self._constant = functools.cache(lambda value: torch.full((), value, dtype=torch.int32, device="cpu"))
+
+    def index_terms(self, size: int) -> Tensor:
+        """What the indices from 0 to `size` add to their counters."""
+        if len(self._index_terms) < size:
+            indices = torch.arange(size, dtype=torch.int32, device=self._index_terms.device)
+            self._index_terms = indices.mul_(INDEX_STRIDE)
+        return self._index_terms[:size]
+
+    def draws(self, counters: Tensor, spare: Tensor) -> Draw:
+        """Overwrites both tensors, which have one shape. No op allocates, which would spoil the cache."""
+        constant = self._constant
+
+        def top_bits(values: Tensor, bits: int) -> Tensor:
+            """torch has no unsigned shift of 32 bits."""
+            torch.bitwise_right_shift(values, constant(32 - bits), out=spare)
+            return spare.bitwise_and_(constant((1 << bits) - 1))
+
+        def draw(stream: int, bits: int) -> Tensor:
+            return top_bits(torch.mul(hashes, constant(STREAM_MULTIPLIERS[stream]), out=spare), bits)
+
+        mixed = counters.bitwise_xor_(top_bits(counters, 16)).mul_(constant(MIXER))
+        hashes = mixed.bitwise_xor_(top_bits(mixed, 17))
+        return draw
+
+
+def advance_counters_(counters: list[Tensor], elements: list[int], steps: list[float] | Tensor) -> None:
+    """Move each tensor of counters on by its number of elements and of steps."""
+    offsets = [count * INDEX_STRIDE for count in elements]
     if isinstance(steps, Tensor):
-        torch._foreach_add_(parts, steps.long().int().mul_(STEP_STRIDE).unbind())
+        torch._foreach_add_(counters, steps.long().int().mul_(STEP_STRIDE).unbind())
     else:
         offsets = [offset + int(step) * STEP_STRIDE for offset, step in zip(offsets, steps)]
-    torch._foreach_add_(parts, list(map(_as_int32, offsets)))
-    return counters
-
-
-def noise_from(counters: Tensor, grad: Tensor) -> Draw:
-    """Overwrites `counters`. The gradient is as it was stored, before any unscaling or clipping."""
-    mixed = counters.add_(grad.float().view(torch.int32))
-    mixed.bitwise_xor_(_top_bits(mixed, 16)).mul_(MIXER)
-    mixed.bitwise_xor_(_top_bits(mixed, 17))
-    return lambda stream, bits: _top_bits(mixed * STREAM_MULTIPLIERS[stream], bits)
-
-
-def _top_bits(values: Tensor, bits: int) -> Tensor:
-    """torch has no unsigned shift of 32 bits."""
-    return (values >> (32 - bits)).bitwise_and_((1 << bits) - 1)
+    torch._foreach_add_(counters, list(map(_as_int32, offsets)))
 
 
 def _as_int32(value: int) -> int:

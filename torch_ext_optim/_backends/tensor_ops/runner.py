@@ -6,6 +6,7 @@ only bounds the temporaries.
 
 from collections.abc import Iterable
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -13,11 +14,12 @@ from torch import Tensor
 
 from ..._rules.base import Hyper, Inputs, ListOps, Scalar, Tensors, apply_rule
 from ..._state.formats import PLAIN, halfway
-from ..._state.noise import Draw, element_counters, noise_from
+from ..._state.noise import Draw, Noise, advance_counters_
 from ..._state.slots import AVERAGE, COUNT, GRAD, UPDATE, WEIGHT
 from ..._tensors.dtypes import widest_dtype
 from ..._tensors.memory_layout import form_of
 from ..._torch_private import flattened
+from ...triton_kernels.layout import INDEX_STRIDE
 from ..interface import BatchKind, Controls, MakeRunner, Members, Operands, Runner
 from . import sparse
 from .aten import SinglePass
@@ -39,6 +41,8 @@ class ThisStep(NamedTuple):
     conditioning: Conditioning | None
     skip: Tensor | None  # Set only where the host does not know the answer.
     controls: Controls
+    noise: Noise | None
+    lone_pool: Pool | None  # Holds the working copies of the blocks that have only one tensor.
 
 
 def runner_maker(kind: BatchKind) -> MakeRunner:
@@ -61,7 +65,7 @@ class TensorOpsRunner(Runner):
         if not kind.addressable:  # A subclass may not support slicing.
             self._limit = None
         elif storage.stochastic and self._limit:  # The noise takes several more temporaries.
-            self._limit //= 2 if self._on_cpu else 4
+            self._limit //= 4
         elif aten and self._can_work_in_place and self._on_cpu:  # ATen's op needs at most one temporary.
             self._limit = 2 * CPU_BLOCK
         self._size = sum(form.size for form in members.forms)
@@ -116,6 +120,8 @@ class TensorOpsRunner(Runner):
             None if factor is None and limit is None else Conditioning(factor, limit),
             skip,
             controls,
+            Noise(self._kind.device) if self._storage.stochastic else None,
+            Pool({}, {}) if self._pool else None,
         )
 
     def _steps(self, counts: Tensors) -> Steps:
@@ -165,10 +171,12 @@ class TensorOpsRunner(Runner):
     def _update_through_copies(self, block: Block, block_cohorts: list[Cohort], this_step: ThisStep) -> None:
         """Widen, compute, and round once on the way back."""
         storage, operands, ops = self._storage, block.operands, ListOps()
-        room = Scratch(operands[WEIGHT], block.forms, self._pool)
+        room = Scratch(operands[WEIGHT], block.forms, self._pool, this_step.lone_pool)
         copies = WorkingCopies(operands, storage, room, self._arithmetic, this_step.skip)
         grad = room.load(GRAD, operands[GRAD], self._arithmetic, copy=bool(this_step.conditioning)).whole
-        draw = self._noise(block, this_step, room, grad) if storage.stochastic else halfway
+        draw = (
+            self._draws(this_step.noise, block, this_step.steps, room, grad) if this_step.noise else halfway
+        )
         if this_step.conditioning:
             this_step.conditioning.apply_(grad)
         weight_keys = [WEIGHT, *(slot.key for slot in storage.weight_slots)]
@@ -205,11 +213,19 @@ class TensorOpsRunner(Runner):
             copies.store(PLAIN, [AVERAGE], outputs, draw)
         copies.store(storage.state_format, state_keys, states, lambda stream, bits: draw(1 + stream, bits))
 
-    def _noise(self, block: Block, this_step: ThisStep, room: Scratch, grad: Tensor) -> Draw:
-        firsts = [first + block.first_element for first in self._members.first_elements[block.rows]]
-        sizes = [form.size for form in block.forms]
-        counters = element_counters(sizes, firsts, this_step.steps[block.rows], grad.device)
-        return noise_from(room.as_whole(counters), grad)
+    def _draws(self, noise: Noise, block: Block, steps: Steps, room: Scratch, grad: Tensor) -> Draw:
+        """The block's noise. `grad` must be as it was stored, before any unscaling or clipping."""
+        counters, grad_bits = room.reserve("counters", torch.int32), grad.float().view(torch.int32)
+        firsts = self._members.first_elements[block.rows]
+        if sparse.INDICES in block.operands:
+            torch.add(grad_bits, block.operands[sparse.INDICES][0], alpha=INDEX_STRIDE, out=counters.whole)
+        else:
+            # Number the block's elements from 0, and then move each tensor's numbers to where they belong.
+            *starts, size = accumulate((form.size for form in block.forms), initial=0)
+            torch.add(grad_bits, room.as_whole(noise.index_terms(size)), out=counters.whole)
+            firsts = [first + block.first_element - start for first, start in zip(firsts, starts)]
+        advance_counters_(counters.views, firsts, steps[block.rows])
+        return noise.draws(counters.whole, room.reserve("noise", torch.int32).whole)
 
     def _apply(self, ops: ListOps, inputs: Inputs) -> None:
         if self._aten and self._aten.accepts(inputs.hyper):

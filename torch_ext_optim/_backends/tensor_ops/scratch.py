@@ -41,9 +41,12 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 class Scratch:
     """Room for one block's working copies."""
 
-    def __init__(self, like: list[Tensor], forms: Sequence[Form], pool: Pool | None) -> None:
+    def __init__(
+        self, like: list[Tensor], forms: Sequence[Form], pool: Pool | None, lone_pool: Pool | None = None
+    ) -> None:
+        """A lone tensor needs no views, so it is not worth lasting memory. `lone_pool` lasts for one step."""
         self._like, self._forms = like, forms
-        self._pool = pool if len(forms) > 1 else None  # A lone tensor needs no views.
+        self._pool = pool if len(forms) > 1 else lone_pool
         self._packed = self._pool.lists_by_block.setdefault(tuple(forms), {}) if self._pool else {}
 
     def load(self, name: str, tensors: list[Tensor], dtype: torch.dtype, copy: bool = False) -> Packed:
@@ -51,7 +54,8 @@ class Scratch:
 
         A lone tensor that has the dtype is returned itself, unless `copy` is set.
         """
-        if len(tensors) == 1 and not is_opaque(tensors[0]):
+        is_lone = len(tensors) == 1 and not is_opaque(tensors[0])
+        if is_lone and (self._pool is None or (tensors[0].dtype is dtype and not copy)):
             whole = tensors[0].to(dtype, copy=copy)
             return Packed(whole, [whole])
         packed = self.reserve(name, dtype)
