@@ -1,17 +1,22 @@
 """The Newton-Schulz iteration in each arithmetic, against the same polynomials on fp64 singular values."""
 
+import math
 import os
+import random
 from contextlib import contextmanager
 from pydoc_data.topics import topics
 
 import pytest
 import torch
 from support import CUDA
-from support.internals import newton_schulz, products
+from support.internals import arithmetic as arithmetics
+from support.internals import error_bound, products
+
+import torch_ext_optim
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 DEVICE = "cuda" if CUDA else "cpu"
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Muon iterates in")]
 QUINTIC = [(3.4445, -4.7750, 2.0315)] * 5
 # From Amsel et al., "The Polar Express" (2025), before the safety factor.
 BARE_POLAR_EXPRESS = [
@@ -21,39 +26,82 @@ BARE_POLAR_EXPRESS = [
     (3.318420, -2.488488, 0.510049),
     (2.300652, -1.668904, 0.418807),
 ]
+# By the method of Grishina et al., "Chebyshev-optimized Newton-Schulz", as Emerging-Optimizers lists them.
+CANS = [
+    (8.4703, -25.1081, 18.6293),
+    (4.1828, -3.1087, 0.5806),
+    (3.9619, -2.9541, 0.5630),
+    (3.2866, -2.4647, 0.5074),
+    (2.2737, -1.6447, 0.4162),
+]
+
+
+def with_safety_factor(steps, factor):
+    return [(a / factor, b / factor**3, c / factor**5) for a, b, c in steps]
+
+
 SCHEDULES = {
     "quintic": QUINTIC,
     "ten steps": 2 * QUINTIC,
-    "polar express": [(a / 1.01, b / 1.01**3, c / 1.01**5) for a, b, c in BARE_POLAR_EXPRESS],
+    "polar express": with_safety_factor(BARE_POLAR_EXPRESS, 1.01),
+    "safer polar express": with_safety_factor(BARE_POLAR_EXPRESS, 1.05),
     "cubic": [(1.5, -0.5, 0.0)] * 20,
+    "cans": CANS,
 }
+# Each has the dtype that a device would like to iterate in, and into how many parts it splits a 16-bit sum.
+DEVICES = {
+    "fp32": (FP32, 1),
+    "bf16": (BF16, 1),
+    "bf16 in 4 parts": (BF16, 4),
+    "fp16": (FP16, 1),
+    "fp16 in 16 parts": (FP16, 16),
+}
+
+
+def imitate(monkeypatch, dtype, parts):
+    """A CPU rounds fp32 products, as 16-bit hardware does, since its own may be slow."""
+    usual = products._product
+
+    def summed_in_parts(left, right, alpha, plus, beta):
+        if left.itemsize > 2:
+            return usual(left, right, alpha, plus, beta)
+        total = 0 if plus is None else beta * plus.float()
+        for some_left, some_right in zip(left.float().chunk(parts, 2), right.float().chunk(parts, 1)):
+            total = (total + alpha * some_left @ some_right).to(left.dtype).float()
+        return total.to(left.dtype)
+
+    narrow = {FP32: (), BF16: (arithmetics.BF16,), FP16: (arithmetics.FP16,)}[dtype]
+    choices = (*narrow, arithmetics.FP32, arithmetics.FP64)
+    monkeypatch.setattr(arithmetics, "arithmetics_of", lambda *_: choices)
+    if parts > 1 or not CUDA:
+        monkeypatch.setattr(products, "_product", summed_in_parts)
 
 
 @pytest.fixture(params=[BF16, FP16, FP32], ids=str)
 def arithmetic(request, monkeypatch):
-    """Iterate in this dtype. A CPU rounds fp32 products, as 16-bit hardware does, since its own are slow."""
-    usual = products._product
-
-    def summed_in_fp32(left, right, alpha, plus, beta):
-        added = None if plus is None else plus.float()
-        return usual(left.float(), right.float(), alpha, added, beta).to(left.dtype)
-
-    monkeypatch.setattr(newton_schulz, "iteration_dtype", lambda *_: request.param)
+    imitate(monkeypatch, request.param, parts=1)
     monkeypatch.setattr(products, "_BAND", 16)  # So that small matrices are cut into bands too.
-    if not CUDA:
-        monkeypatch.setattr(products, "_product", summed_in_fp32)
     return request.param
 
 
-def iterated(matrices, steps=QUINTIC):
-    return newton_schulz.orthogonalise(matrices.to(DEVICE), steps, 1e-7).cpu().double()
+def iterated(matrices, steps=QUINTIC, eps=1e-7):
+    """What a whole step makes of these gradients, without its learning rate."""
+    param = torch.zeros_like(matrices, device=DEVICE)
+    param.grad = matrices.to(DEVICE)
+    keys = {"momentum": 0, "ns_coefficients": steps or QUINTIC[0], "ns_steps": len(steps), "eps": eps}
+    torch_ext_optim.Muon([{"params": [param], "flatten": False}], lr=1, backend="foreach", **keys).step()
+    return -param.cpu().double() / max(1, matrices.size(-2) / matrices.size(-1)) ** 0.5
 
 
-def exact(matrices, steps=QUINTIC):
-    left, values, right = torch.linalg.svd(matrices.double(), full_matrices=False)
-    values = values / values.norm(dim=-1, keepdim=True)
+def polynomials(values, steps):
     for a, b, c in steps:
         values = a * values + b * values**3 + c * values**5
+    return values
+
+
+def exact(matrices, steps=QUINTIC, eps=0.0):
+    left, values, right = torch.linalg.svd(matrices.double(), full_matrices=False)
+    values = polynomials(values / values.norm(dim=-1, keepdim=True).clamp(min=eps), steps)
     return left * values.unsqueeze(-2) @ right
 
 
@@ -122,40 +170,121 @@ def test_on_distilgpt2s_gradients_it_is_closer_to_fp64_than_torchs(arithmetic, r
     assert sum(ours) < sum(theirs)
 
 
+def hard_gradients(rng, count, short_side, long_side):
+    """Few directions and repeated values, so that roundings add up where they would usually cancel."""
+    rank = min(short_side, rng.choice([1, 1, 2, 3, 4]))
+
+    def factor(length):
+        distinct = rng.choice([1, 2, 4, length, length])
+        values = torch.randn(count, max(distinct, rank), rank)
+        values = values.sign() if rng.random() < 0.3 else values
+        return values[:, torch.randint(values.size(1), (length,))]
+
+    # The smaller singular values range over all that five steps can bring up to 1.
+    weights = torch.rand(count, 1, rank) ** rng.choice([0, 1, 3, 8])
+    matrices = (factor(short_side) * weights) @ factor(long_side).mT
+    if rng.random() < 0.4:
+        matrices += 10 ** rng.uniform(-4, -1) * torch.randn_like(matrices)
+    matrices *= 10 ** rng.choice([0, 0, rng.uniform(-30, 30)]) * (1 + torch.rand(count, 1, 1))
+    return matrices.mT.contiguous() if rng.random() < 0.5 else matrices
+
+
+def largest_singular_value(matrices):
+    wide = matrices if matrices.size(-2) < matrices.size(-1) else matrices.mT
+    return torch.linalg.eigvalsh(wide @ wide.mT).max().sqrt().item() if wide.isfinite().all() else math.inf
+
+
+def exact_most(steps):
+    return polynomials(torch.logspace(-7, 0, 20001, dtype=FP64), steps).abs().max().item()
+
+
+def assert_bounded(matrices, steps):
+    most = exact_most(steps)
+    largest = largest_singular_value(iterated(matrices, steps, eps=0))
+    assert 0.1 < largest < 1.1 * most, f"{largest:.4g} for shape {tuple(matrices.shape)}"
+
+
+def search_for_a_blow_up(seed, steps, trials):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    for _ in range(trials):
+        short_side = rng.choice([2, 3, 4, 8, 16, 48])
+        long_side = short_side * rng.choice([1, 2, 4, 16, 100])
+        count = max(2, min(200, 50_000 // (short_side * long_side)))
+        assert_bounded(hard_gradients(rng, count, short_side, long_side), steps)
+
+
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("shape", [(2, 64), (8, 512), (200, 48), (40, 40)], ids=str)
-def test_low_rank_never_blows_up(arithmetic, shape, schedule):
-    rows, columns = shape
-    rank_one = torch.randn(rows, 1) * torch.randn(columns)
-    matrices = [
-        rank_one,
-        rank_one + 0.02 * torch.randn(shape),
-        torch.ones(shape),
-        torch.randn(rows, 2) @ torch.randn(2, columns),
-        torch.randn(shape) * 0.8 ** torch.arange(rows)[:, None],
-    ]
-    largest = torch.linalg.matrix_norm(iterated(torch.stack(matrices), SCHEDULES[schedule]), 2)
-    assert largest.min() > 0.6 and largest.max() < 1.23  # The exact quintic reaches 1.203.
+@pytest.mark.parametrize("device", DEVICES)
+def test_no_singular_value_is_a_tenth_above_the_exact_iterations_most(device, schedule, monkeypatch):
+    imitate(monkeypatch, *DEVICES[device])
+    search_for_a_blow_up(0, SCHEDULES[schedule], trials=8)
 
 
-@pytest.mark.parametrize("scale", [1e-6, 1e12])
-def test_gradients_outside_fp16s_range_are_normalised_first(arithmetic, scale):
-    matrix = torch.randn(16, 64)
-    assert error(iterated(matrix * scale), exact(matrix)) < 0.03
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("device", DEVICES)
+def test_nor_is_one_in_a_long_search_with_any_coefficients_that_are_accepted(device, monkeypatch):
+    imitate(monkeypatch, *DEVICES[device])
+    rng = random.Random(1)
+    for seed in range(60):
+        known = rng.choice(list(SCHEDULES.values()))
+        steps = [tuple(value * rng.uniform(0.99, 1.01) for value in step) for step in known]
+        search_for_a_blow_up(seed, known if error_bound.blows_up(tuple(steps)) else steps, trials=5)
 
 
-def test_zeros_stay_zeros_and_nan_stays_in_its_own_matrix(arithmetic):
+@pytest.mark.parametrize("schedule", ["quintic", pytest.param("cans", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "device", [pytest.param(name, marks=[] if name == "fp32" else pytest.mark.exhaustive) for name in DEVICES]
+)
+def test_nor_is_one_with_a_long_side_of_a_million(device, schedule, monkeypatch):
+    """These are a linear layer's gradients for one sample under an L1 loss: long sums of a single value."""
+    imitate(monkeypatch, *DEVICES[device])
+    torch.manual_seed(2)
+    tall = torch.randn(1_000_000, 1).sign() * torch.randn(8)
+    for matrix in (tall.T.contiguous(), tall):
+        assert_bounded(matrix, SCHEDULES[schedule])
+
+
+def test_nor_is_one_in_this_devices_own_arithmetic():
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    for steps in SCHEDULES.values():
+        assert_bounded(hard_gradients(rng, 16, 40, 160), steps)
+
+
+def test_the_norm_is_as_precise_as_the_arithmetic_that_steep_coefficients_need(monkeypatch):
+    """With CANS, fp32's error in the norm of a matrix of rank 1 would be magnified 100,000 times."""
+    imitate(monkeypatch, FP32, parts=1)
+    assert_bounded(torch.rand(20, 1, 1).expand(20, 8, 2000).contiguous(), CANS)
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-30, 1e-7, 1.0])
+def test_gradients_of_any_size_give_the_formulas_result(arithmetic, eps):
+    """In one stack, each matrix has a scale of its own."""
+    sizes = 10.0 ** torch.tensor([-30, -24, -13, -11, -9, -6, -3, 0, 12, 20, 30])
+    matrices = torch.randn(len(sizes), 16, 64) * sizes.view(-1, 1, 1)
+    assert max(map(error, iterated(matrices, eps=eps), exact(matrices, eps=eps))) < 0.03
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-7])
+def test_zeros_stay_zeros_and_nan_stays_in_its_own_matrix(arithmetic, eps):
     matrices = torch.stack([torch.zeros(8, 32), torch.full((8, 32), torch.nan), torch.randn(8, 32)])
-    zeros, spoilt, usual = iterated(matrices)
+    zeros, spoilt, usual = iterated(matrices, eps=eps)
     assert not zeros.any() and spoilt.isnan().all()
     assert error(usual, exact(matrices[2])) < 0.03
 
 
-def test_the_norm_of_a_large_matrix_is_not_too_small(monkeypatch):
-    """On a CPU, a single fp32 sum over all these elements makes the norm 1% too small."""
-    monkeypatch.setattr(products, "_has_bf16_instructions", lambda: False)
-    normalised = newton_schulz.orthogonalise(torch.full((4096, 4096), 0.1), [], 1e-7)
-    assert normalised[0, 0].item() == pytest.approx(1 / 4096, rel=1e-4)
+@pytest.mark.parametrize("shape", [(2048, 2048), (1, 1 << 22), (1 << 22, 1)], ids=str)
+def test_the_norm_of_a_large_matrix_is_not_too_small(shape, monkeypatch):
+    """On a CPU, a single fp32 sum over all these elements would make it so."""
+    imitate(monkeypatch, FP32, parts=1)
+    assert iterated(torch.full(shape, 0.1), [])[0, 0].item() == pytest.approx(1 / 2048, rel=1e-5)
+
+
+@pytest.mark.parametrize("schedule", ["polar express", "cans"])
+def test_steep_coefficients_give_their_formulas_result_too(arithmetic, schedule):
+    matrices = torch.randn(2, 48, 192)
+    assert error(iterated(matrices, SCHEDULES[schedule]), exact(matrices, SCHEDULES[schedule])) < 0.01
 
 
 @contextmanager
@@ -169,43 +298,57 @@ def backend_flag(backend, name, value):
         setattr(backend, name, usual)
 
 
-def run_lengths(dtype):
-    roundoff = products.product_roundoff(torch.ones(1, dtype=dtype))
-    return list(map(len, newton_schulz.runs_between_restarts(tuple(QUINTIC), roundoff)))
+def method(device, rows, columns=768, dtype=FP32, steps=QUINTIC):
+    """The dtype, and the lengths of the runs."""
+    arithmetic, runs = arithmetics.method_for(torch.device(device), dtype, rows, columns, tuple(steps))
+    return arithmetic.dtype, list(map(len, runs))
 
 
-def test_narrower_arithmetic_restarts_sooner():
-    assert [run_lengths(dtype) for dtype in (BF16, FP16, FP32)] == [[1, 2, 2], [2, 3], [5]]
-
-
-@pytest.mark.parametrize(("precision", "narrowed"), [("bf16", BF16), ("tf32", FP16)])
-def test_fp32_restarts_as_often_as_what_a_cpu_may_narrow_it_to(precision, narrowed):
-    with backend_flag(torch.backends.mkldnn.matmul, "fp32_precision", precision):
-        assert run_lengths(FP32) == run_lengths(narrowed)
-
-
-def test_the_arithmetic_goes_by_device_and_shape(monkeypatch):
-    def chosen(device, rows, dtype=FP32):
-        return products.iteration_dtype(torch.device(device), rows, 768, dtype)
-
-    monkeypatch.setattr(products, "_has_bf16_instructions", lambda: False)
-    assert chosen("cpu", 768, BF16) is FP32
-    monkeypatch.setattr(products, "_has_bf16_instructions", lambda: True)
-    assert (chosen("cpu", 768), chosen("cpu", 8), chosen("cpu", 768, FP64)) == (BF16, FP32, FP64)
-    assert (chosen("cuda", 768), chosen("mps", 768)) == (FP16, BF16)
+def test_the_method_goes_by_device_and_shape(monkeypatch):
+    standard = [1] * 5
+    monkeypatch.setattr(arithmetics, "_has_bf16_instructions", lambda: False)
+    assert (method("cpu", 768, dtype=BF16), method("cpu", 3072)) == ((FP32, standard), (FP32, [2, 3]))
+    monkeypatch.setattr(arithmetics, "_has_bf16_instructions", lambda: True)
+    assert (method("cpu", 3072), method("cpu", 8)) == ((BF16, standard), (FP32, [2, 3]))
+    assert method("cpu", 3072, dtype=FP64) == (FP64, [5])
+    assert method("cuda", 3072) == method("cuda", 4096, 1_000_000) == (FP16, standard)
+    assert method("mps", 3072) == method("mps", 4096, 1_000_000) == (BF16, standard)
     with backend_flag(torch.backends.cuda.matmul, "allow_fp16_accumulation", True):
-        assert chosen("cuda", 768) is BF16
+        assert method("cuda", 768)[0] is FP32
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    assert chosen("cuda", 768) is BF16
+    assert method("cuda", 768)[0] is BF16
 
 
-def test_only_coefficients_without_a_safety_factor_diverge():
-    assert newton_schulz.diverges_when_rounded(BARE_POLAR_EXPRESS)
-    assert not any(map(newton_schulz.diverges_when_rounded, SCHEDULES.values()))
+@pytest.mark.parametrize(("precision", "expected"), [("tf32", (FP32, [1] * 5)), ("bf16", (FP64, [5]))])
+def test_narrowed_fp32_products_are_not_trusted_as_fp32s(precision, expected):
+    with backend_flag(torch.backends.mkldnn.matmul, "fp32_precision", precision):
+        assert method("cpu", 8) == expected
 
 
-def test_a_long_matrix_takes_fewer_products_than_the_standard_form():
+def test_an_accelerator_says_when_it_needs_more_than_16_bits():
+    assert method("cuda", 768, steps=SCHEDULES["safer polar express"])[0] is FP16
+    with pytest.warns(UserWarning, match="iterates in torch.float32 on cuda.* safety factor"):
+        method("cuda", 768, steps=SCHEDULES["polar express"])
+    with pytest.raises(RuntimeError, match="No arithmetic on mps is precise enough"):
+        method("mps", 768, steps=CANS)
+
+
+def test_only_coefficients_that_blow_up_in_exact_arithmetic_are_refused():
+    assert not any(error_bound.blows_up(tuple(steps)) for steps in (BARE_POLAR_EXPRESS, *SCHEDULES.values()))
+    assert error_bound.blows_up(((3.0, -4.0, 2.0),) * 5)
+    assert error_bound.blows_up(((1e300, -1e300, 1e300),))
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_without_rounding_the_bound_is_the_exact_iterations_most(schedule):
+    steps = SCHEDULES[schedule]
+    bound = error_bound.largest_singular_value((tuple(steps),), error_bound.Errors(0.0, 0.0))
+    assert bound == pytest.approx(exact_most(steps), rel=1e-4)
+
+
+def test_a_long_matrix_takes_fewer_products_than_the_standard_form(monkeypatch):
+    imitate(monkeypatch, FP32, parts=1)
     with torch.profiler.profile(with_flops=True) as profile:
-        newton_schulz.orthogonalise(torch.randn(16, 64), QUINTIC, 1e-7)
+        iterated(torch.randn(16, 64))
     flops = sum(event.flops for event in profile.events() if event.name.endswith("bmm"))
-    assert flops == 25 * 2 * 16**3  # The standard form takes 45 such products.
+    assert flops == 30 * 2 * 16**3  # The standard form takes 45 such products.

@@ -45,7 +45,6 @@ def test_clipping_acts_on_all_gradients_and_not_on_the_orthogonalised_update(imp
     ids=["fp32", "six-bytes"],
 )
 def test_a_bad_gradient_in_either_kind_of_group_skips_both(impl, dtype, options):
-    """With `eps=0`, the iteration turns a skipped step's zeros into NaN, which must reach no weight."""
     params = [impl.param(3, 4, 6, dtype=dtype), impl.param(7, dtype=dtype)]
     optimizer = make_muon(impl, by_rule(params), skip_nonfinite=True, **options)
     with internals.chunks_of(50):

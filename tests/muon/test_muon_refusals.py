@@ -8,8 +8,8 @@ from torch import nn
 
 import torch_ext_optim
 
-# The first step's polynomial peaks at 2, and the second is steep just beyond that.
-UNSAFE_STEPS = [(8.287, -23.596, 17.3), (4.107, -2.948, 0.545), (3.949, -2.909, 0.552), (3.318, -2.488, 0.51)]
+# Polar Express, cut to too few digits: the first step overshoots the range of the second.
+UNSAFE_STEPS = [(8.3, -23.5, 17.3), (4.1, -2.9, 0.55), (3.9, -2.9, 0.55), (3.3, -2.5, 0.51)]
 # The keys that a group of one 6 by 4 matrix cannot have, each with what the error says.
 BAD_KEYS = [
     ({"split_sizes": (2, 2)}, "split_sizes=.2, 2. do not add up to its 6 outputs"),
@@ -29,6 +29,13 @@ BAD_KEYS = [
     ({"ns_coefficients": (1.5, -0.5, torch.nan)}, "ns_coefficients must be exactly 3"),
     ({"ns_coefficients": [(1.5, -0.5, 0.0)] * 4}, "lists 4 steps, but ns_steps is 5"),
     ({"ns_coefficients": UNSAFE_STEPS, "ns_steps": 4}, "safety factor"),
+    ({"ns_coefficients": (3.0, -4.0, 2.0)}, "5 steps of the iteration blow up"),
+    ({"ns_coefficients": "210"}, "ns_coefficients must be exactly 3"),
+    ({"ns_steps": "5"}, "ns_steps must be"),
+    ({"split_sizes": "33"}, "split_sizes must list"),
+    ({"split_sizes": (1,) * 100_000}, r"split_sizes=\(1, 1, 1, 1, 1, 1, \.\.\.\) do not add up"),
+    ({"maximize": "false"}, "maximize must be True or False"),
+    ({"nesterov": "false"}, "nesterov must be True or False"),
     ({"eps": -1e-7}, "eps must be a number that is not negative"),
     ({"state_bits": 8}, "state_bits=8 is for .* use_muon=False"),
 ]

@@ -52,16 +52,16 @@ def test_muon_follows_its_formula(impl, variant):
     assert_follows(impl, story)
 
 
-@pytest.mark.parametrize("size", [1e-5, 1.0, 1e7])
+@pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
 def test_fp32_matrices_move_as_in_fp64_whatever_the_size_of_the_gradient(impl, size):
-    """The iteration may run in fp16, which holds neither of the outer sizes."""
+    """fp32 holds the square of neither of the outer sizes."""
     grads = [size * impl.randn(*shape) for shape in [(40, 160), (96, 40), (8, 64)]]
     moves = []
     for side in (impl, impl.truth):
         moves.append([nn.Parameter(torch.zeros_like(grad)) for grad in grads])
         for param, grad in zip(moves[-1], grads):
             param.grad = grad
-        make_muon(side, moves[-1]).step()
+        make_muon(side, moves[-1], eps=0.0).step()
     assert max(map(relative_error, *moves)) < NARROW_ITERATION
 
 
@@ -170,6 +170,35 @@ def test_a_scheduler_cycles_muons_momentum_and_every_groups_rate(impl, tensors):
         return optimizer
 
     assert_follows(impl, story)
+
+
+@pytest.mark.parametrize("scheduler", ["OneCycleLR", "CyclicLR"])
+def test_a_scheduler_cycles_an_adamw_groups_first_beta_as_adamws_also_after_a_resume(scheduler):
+    arguments = {"OneCycleLR": (0.1, 8), "CyclicLR": (0.01, 0.1, 3)}[scheduler]
+    schedule = getattr(torch.optim.lr_scheduler, scheduler)
+    vector, twin = (nn.Parameter(torch.ones(5, dtype=FP64)) for _ in range(2))
+    ours = torch_ext_optim.Muon([{"params": [vector], "use_muon": False}])
+    theirs = torch.optim.AdamW([twin], weight_decay=0.1)
+    our_schedule, their_schedule = schedule(ours, *arguments), schedule(theirs, *arguments)
+    for step in range(6):
+        if step == 3:
+            saved, ours = ours.state_dict(), torch_ext_optim.Muon([{"params": [vector], "use_muon": False}])
+            ours.load_state_dict(saved)
+            our_schedule.optimizer = ours
+        vector.grad = twin.grad = torch.randn_like(vector)
+        for each in (ours, theirs, our_schedule, their_schedule):
+            each.step()
+    torch.testing.assert_close(vector, twin, rtol=1e-12, atol=0)
+
+
+def test_eps_and_ns_steps_may_be_tensors_or_numpy_scalars():
+    numpy = pytest.importorskip("numpy")
+    grad, results = torch.randn(4, 6), []
+    for eps, count in [(8.0, 3), (torch.tensor(8.0), torch.tensor(3)), (numpy.float32(8), numpy.int64(3))]:
+        results.append(torch.zeros_like(grad))
+        results[-1].grad = grad
+        torch_ext_optim.Muon(results[-1:], eps=eps, ns_steps=count).step()
+    assert_same_bits(results[1:], results[:1] * 2)
 
 
 def test_muon_takes_tensor_hyperparameters_that_the_host_never_reads(impl):

@@ -12,7 +12,7 @@ from torch_ext_optim._backends.tables import runner as table_runner
 from torch_ext_optim._backends.tensor_ops import aten, scratch
 from torch_ext_optim._backends.tensor_ops import runner as tensor_ops_runner
 from torch_ext_optim._backends.triton.settings import SETTINGS
-from torch_ext_optim._matrices import chunks, newton_schulz, products
+from torch_ext_optim._matrices import arithmetic, chunks, error_bound, newton_schulz, products
 from torch_ext_optim._matrices.recipe import Recipe
 from torch_ext_optim._optimizer import in_backward, requests
 from torch_ext_optim._optimizer.base import FusedOptimizer
@@ -23,9 +23,11 @@ from torch_ext_optim._tensors import dtypes, overlap, sharding
 __all__ = [
     "SETTINGS",
     "FusedOptimizer",
+    "arithmetic",
     "aten",
     "chunks",
     "dtypes",
+    "error_bound",
     "graph_capture",
     "in_backward",
     "inspection",

@@ -71,9 +71,10 @@ class Formula(torch.optim.Optimizer):
 
     def _adamw(self, grad, state, group):
         count = state["step"] = state.get("step", torch.zeros((), dtype=FP64)) + 1
-        mean = state["exp_avg"] = 0.9 * state.get("exp_avg", 0) + 0.1 * grad
+        beta = group["momentum"] if "max_momentum" in group else 0.9  # A scheduler may cycle it.
+        mean = state["exp_avg"] = beta * state.get("exp_avg", 0) + (1 - beta) * grad
         square = state["exp_avg_sq"] = 0.999 * state.get("exp_avg_sq", 0) + 0.001 * grad**2
-        return mean / (1 - 0.9**count) / ((square / (1 - 0.999**count)).sqrt() + 1e-8)
+        return mean / (1 - beta**count) / ((square / (1 - 0.999**count)).sqrt() + 1e-8)
 
 
 def make_muon(impl, params, **options):

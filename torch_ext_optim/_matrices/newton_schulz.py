@@ -11,99 +11,95 @@ R alone, which is small if X is long, and multiplies X once, by the product Q of
     Q = (a I + Z) Q
     R = (a I + Z) R (a I + Z)
 
-Rounding gives R small negative eigenvalues, and each step multiplies those by about a². So a run must end,
-and R be computed afresh from X, before they matter.
+Each step of a run multiplies R's rounding error by about a². `error_bound.py` says how long a run may be.
 """
 
-import functools
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .products import iteration_dtype, product, product_roundoff, symmetric_product
-
-Step = tuple[float, float, float]  # The coefficients a, b and c.
-
-# A further step of a run takes four small products, and a standard step takes one small and two long ones.
-_GRAM_FORM_ABOVE = 1.5  # Columns for each row.
-_BF16_ROUNDOFF = 2.0**-8
+from .._tensors.dtypes import at_least_fp32
+from .arithmetic import Arithmetic, method_for
+from .error_bound import Step
+from .products import gram_matrix, product, symmetric_product
 
 
-def orthogonalise(matrices: Tensor, steps: Sequence[Step], eps: float) -> Tensor:
-    """Iterate on each matrix in the last two dimensions. The result is new, and has the iteration's dtype."""
+def orthogonalise_(matrices: Tensor, steps: tuple[Step, ...], eps: float, factor: float = 1.0) -> None:
+    """Replace each matrix in the last two dimensions with `factor` times the iteration's result."""
     *_, rows, columns = matrices.shape
-    x = _normalised(matrices, eps, iteration_dtype(matrices.device, rows, columns, matrices.dtype))
-    x = x.reshape(-1, rows, columns)
+    arithmetic, runs = method_for(matrices.device, matrices.dtype, rows, columns, steps)
+    dtype = arithmetic.dtype
+    norms, divisors = _rescale_and_measure_(matrices, eps, arithmetic)
+    factors: Tensor | float = factor
+    if dtype is torch.float16:
+        # A matrix that is far smaller than eps would underflow. The iteration is linear for such a matrix,
+        # so it can be enlarged beforehand, and its result shrunk by as much.
+        smaller = divisors.minimum(norms / _linear_up_to(steps))
+        divisors, factors = smaller, smaller / divisors * factor
+    x = torch.div(matrices, divisors, out=torch.empty_like(matrices, dtype=dtype)).reshape(-1, rows, columns)
+
     is_tall = rows > columns
     if is_tall:
         x = x.mT
-
-    if x.size(2) > _GRAM_FORM_ABOVE * x.size(1):
-        runs = runs_between_restarts(tuple(steps), product_roundoff(x))
-    else:
-        runs = tuple((step,) for step in steps)
     for run in runs:
-        x = _standard_step(x, *run) if len(run) == 1 else _gram_steps(x, run)
-    return (x.mT if is_tall else x).reshape(matrices.shape)
+        r = gram_matrix(x, arithmetic.longest_sum)
+        x = _standard_step(x, r, *run) if len(run) == 1 else _gram_steps(x, r, run)
+
+    matrices.copy_((x.mT if is_tall else x).reshape(matrices.shape))
+    if isinstance(factors, Tensor) or factors != 1:
+        matrices.mul_(factors)  # In the matrices' dtype, which may be wider than the iteration's.
 
 
-def _standard_step(x: Tensor, step: Step) -> Tensor:
+def _standard_step(x: Tensor, r: Tensor, step: Step) -> Tensor:
     a, b, c = step
-    r = symmetric_product(x, x.mT)
-    z = symmetric_product(r, r, alpha=c, plus=r, beta=b)
-    return product(z, x, beta=a)
+    return product(_z(r, b, c), x, beta=a)
 
 
-def _gram_steps(x: Tensor, steps: Sequence[Step]) -> Tensor:
+def _gram_steps(x: Tensor, r: Tensor, steps: Sequence[Step]) -> Tensor:
     """`a I + Z` is applied as a product and a sum, because rounding it would lose most of a small Z."""
-    r = symmetric_product(x, x.mT)
     for number, (a, b, c) in enumerate(steps):
-        z = symmetric_product(r, r, alpha=c, plus=r, beta=b)
+        z = _z(r, b, c)
         if number == 0:
             q = z.clone()
             q.diagonal(dim1=1, dim2=2).add_(a)
-        else:
-            q = symmetric_product(z, q, plus=q, beta=a)
+        else:  # After rounding, Z and Q do not commute well enough for their product to count as symmetric.
+            q = product(z, q, beta=a)
         if number < len(steps) - 1:
             half = symmetric_product(z, r, plus=r, beta=a)
             r = symmetric_product(half, z, plus=half, beta=a)
     return product(q, x)
 
 
-def _normalised(matrices: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    """Each matrix over its Frobenius norm, so that no singular value is above 1, and then narrowed."""
-    wide = torch.promote_types(matrices.dtype, torch.float32)
-    # Row by row, since one long sum in fp32 comes out too small on a CPU.
-    row_norms = torch.linalg.vector_norm(matrices, dim=-1, keepdim=True, dtype=wide)
-    norms = torch.linalg.vector_norm(row_norms, dim=-2, keepdim=True).clamp_(min=eps)
-    return torch.div(matrices, norms, out=torch.empty_like(matrices, dtype=dtype))
+def _z(r: Tensor, b: float, c: float) -> Tensor:
+    # A cubic step needs no product. Besides, on a CPU torch's bf16 `baddbmm` is wrong for an alpha of 0.
+    return symmetric_product(r, r, alpha=c, plus=r, beta=b) if c else b * r
 
 
-@functools.lru_cache(maxsize=256)
-def runs_between_restarts(steps: tuple[Step, ...], roundoff: float) -> tuple[tuple[Step, ...], ...]:
-    """Counting back from the last step, a run goes on while a rounding error in R would stay under 1."""
-    # In bf16, longer runs lose accuracy even where the coefficients are small.
-    longest = 2 if roundoff >= _BF16_ROUNDOFF else len(steps)
-    runs: list[tuple[Step, ...]] = []
-    error = roundoff
-    for step in reversed(steps):
-        growth = step[0] ** 2
-        if runs and len(runs[0]) < longest and error * growth < 1:
-            runs[0] = (step, *runs[0])
-            error *= growth
-        else:
-            runs.insert(0, (step,))
-            error = roundoff * growth
-    return tuple(runs)
+def _rescale_and_measure_(matrices: Tensor, eps: float, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
+    """Bring each matrix's largest element near 1, so that its squares neither overflow nor underflow.
+
+    Returns the new Frobenius norms, and what to divide by: those norms, or eps on their scale if it is more.
+    """
+    wide, both = at_least_fp32(arithmetic.dtype), (-2, -1)
+    tiny = torch.finfo(at_least_fp32(matrices.dtype)).tiny
+    largest = torch.maximum(matrices.amax(both, keepdim=True), -matrices.amin(both, keepdim=True))
+    scales = largest.to(wide).clamp_(tiny, 1 / tiny).log2_().floor_().exp2_()  # Powers of two round nothing.
+    matrices.div_(scales.to(matrices.dtype))
+
+    blocks = matrices.split(arithmetic.longest_sum, dim=-1)
+    row_norms = torch.cat([torch.linalg.vector_norm(block, dim=-1, dtype=wide) for block in blocks], dim=-1)
+    # `sum` adds in a tree, so its error does not grow with the number of rows, as `vector_norm`'s does.
+    norms = row_norms.square_().sum(-1).sqrt_().clamp_(min=tiny).view(scales.shape)
+    return norms, norms.maximum(eps / scales)
 
 
-def diverges_when_rounded(steps: Sequence[Step]) -> bool:
-    """Whether singular values blow up if each step is given values that are a bf16 rounding too large."""
-    largest = 1.0
+def _linear_up_to(steps: Sequence[Step]) -> float:
+    """The Frobenius norm up to which every step only multiplies a matrix by a, to within 1%."""
+    limit, gain = 1.0, 1.0
     for a, b, c in steps:
-        values = [largest * (1 + _BF16_ROUNDOFF) * index / 256 for index in range(257)]
-        largest = max(abs(a * value + b * value**3 + c * value**5) for value in values)
-        if largest > 100:
-            return True
-    return largest > 2.5
+        if b or c:
+            limit = min(limit, math.sqrt(0.01 * abs(a) / (abs(b) + abs(c))) / gain)
+        gain *= max(1.0, abs(a))
+    return limit

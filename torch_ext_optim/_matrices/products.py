@@ -1,56 +1,23 @@
-"""Products of stacks of matrices, and the precision in which each device takes them.
-
-Every choice goes by the device and the shape, and never by timing, so that replicas choose alike.
-"""
-
-import functools
+"""Products of stacks of matrices."""
 
 import torch
 from torch import Tensor
 
-_THIN = 32  # On a CPU, a matrix with no more rows or columns than this is faster in fp32 than in bf16.
+from .._tensors.dtypes import at_least_fp32
+
 _BAND = 128  # The fewest rows in a band of a symmetric product. Smaller products run too slowly.
 _MOST_BANDS = 8
 
 
-def iteration_dtype(device: torch.device, rows: int, columns: int, dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which to iterate on matrices that are stored as `dtype`."""
-    if dtype is torch.float64:
-        return dtype
-    if device.type == "cpu":
-        return torch.bfloat16 if min(rows, columns) > _THIN and _cpu_multiplies_bf16() else torch.float32
-    # fp16 has three more bits than bf16, and enough range for a normalised matrix. But its sums must be fp32,
-    # and its subnormal numbers must count. AMD's MI200 takes those for zeros.
-    is_nvidia = device.type == "cuda" and not torch.version.hip
-    if is_nvidia and not torch.backends.cuda.matmul.allow_fp16_accumulation:
-        return torch.float16
-    return torch.bfloat16
-
-
-def _cpu_multiplies_bf16() -> bool:
-    """Without bf16 instructions and oneDNN, bf16 products take tens of times as long as fp32's."""
-    return _has_bf16_instructions() and bool(torch.backends.mkldnn.enabled)
-
-
-@functools.cache
-def _has_bf16_instructions() -> bool:
-    torch_uses_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return (
-        torch_uses_avx512
-        and torch.backends.mkldnn.is_available()
-        and torch.cpu.get_capabilities()["avx512_bf16"]
-    )
-
-
-def product_roundoff(matrices: Tensor) -> float:
-    """About how large a relative error a product of these matrices has."""
-    dtype = matrices.dtype
-    if dtype is torch.float32:  # `set_float32_matmul_precision` lets a CPU narrow the factors.
-        narrowed = {"bf16": torch.bfloat16, "tf32": torch.float16}  # TF32 has fp16's precision.
-        dtype = narrowed.get(torch.backends.mkldnn.matmul.fp32_precision, dtype)  # type: ignore[attr-defined]
-    one_rounding = torch.finfo(dtype).eps / 2
-    # 16-bit products are summed in fp32 and rounded once. In wider ones every term of a sum adds an error.
-    return one_rounding if dtype.itemsize == 2 else 16 * one_rounding
+def gram_matrix(x: Tensor, longest_sum: int) -> Tensor:
+    """x xᵀ. Longer rows than `longest_sum` are taken in blocks, which are added up in fp32 or wider."""
+    if x.size(2) <= longest_sum:
+        return symmetric_product(x, x.mT)
+    first, *others = x.split(longest_sum, dim=2)
+    total = symmetric_product(first, first.mT).to(at_least_fp32(x.dtype))
+    for block in others:
+        total.add_(symmetric_product(block, block.mT))
+    return total.to(x.dtype)
 
 
 def product(square: Tensor, x: Tensor, beta: float = 0.0) -> Tensor:

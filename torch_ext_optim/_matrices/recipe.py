@@ -1,13 +1,15 @@
 """Where a parameter's matrices are, and how each is orthogonalised and scaled."""
 
 import math
+import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 from torch import Tensor
 
-from .newton_schulz import Step, orthogonalise
+from .error_bound import Step
+from .newton_schulz import orthogonalise_
 
 # For each `adjust_lr_fn`, the factor on the learning rate of a matrix with so many outputs and inputs.
 RATE_FACTORS: dict[str | None, Callable[[int, int], float]] = {
@@ -54,7 +56,7 @@ class Recipe(NamedTuple):
         rows, columns = self.stored_matrix(shape)
         outputs = columns if self.transposed else rows
         if self.split_sizes is not None and sum(self.split_sizes) != outputs:
-            return f"split_sizes={self.split_sizes} do not add up to its {outputs} outputs"
+            return f"split_sizes={reprlib.repr(self.split_sizes)} do not add up to its {outputs} outputs"
         return None
 
     def work(self, shape: Sequence[int]) -> int:
@@ -71,10 +73,8 @@ class Recipe(NamedTuple):
             return
         for blocks in self._blocks(tensors):
             factor = RATE_FACTORS[self.adjust_lr_fn](*blocks.shape[-2:])
-            # Scaled in the blocks' dtype, which may be wider than the iteration's.
-            blocks.copy_(orthogonalise(blocks, self.steps, self.eps))
-            if factor != 1:
-                blocks.mul_(factor)
+            # The iteration commutes with transposing, and is fastest on matrices as they lie in memory.
+            orthogonalise_(blocks.mT if self.transposed else blocks, self.steps, self.eps, factor)
 
     def _blocks(self, tensors: Tensor) -> Iterator[Tensor]:
         """Views whose last two dimensions are outputs by inputs. Adjacent blocks of a size share a view."""

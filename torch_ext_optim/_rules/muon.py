@@ -7,13 +7,14 @@ Last, plain SGD takes them for gradients, with decoupled weight decay.
 
 import functools
 import math
+import reprlib
 from collections.abc import Collection, Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 from torch import Tensor
 
-from .._matrices.newton_schulz import Step, diverges_when_rounded
+from .._matrices.error_bound import Step, blows_up
 from .._matrices.recipe import RATE_FACTORS, Recipe
 from .._matrices.spread import shard_misfit
 from .._tensors.unwrap import is_dtensor
@@ -86,10 +87,7 @@ def refuse_flat_shard(param: Tensor) -> None:
 
 
 def uses_muon(group: Mapping[str, Any]) -> bool:
-    choice = group.get("use_muon", True)
-    if choice not in (True, False):
-        raise ValueError(f"use_muon must be True or False, not {choice!r}")
-    return bool(choice)
+    return _read_flag("use_muon", group.get("use_muon", True))
 
 
 def read_adamw_group(group: Mapping[str, Any]) -> tuple[Rule, Hyper]:
@@ -99,18 +97,26 @@ def read_adamw_group(group: Mapping[str, Any]) -> tuple[Rule, Hyper]:
             "A param group has use_muon=False but no betas. To change a group's rule, give it AdamW's betas "
             "and eps, which the constructor and add_param_group do for a new group"
         )
-    _, hyper = adam.read_group({**_ADAMW_FLAGS, **group}, eps_hat=False)
+    keys: dict[str, Any] = {**_ADAMW_FLAGS, **group}
+    # OneCycleLR and CyclicLR leave this key in the groups that they cycle. They choose between `momentum` and
+    # `betas` once for the whole optimizer, so the first beta arrives as `momentum`.
+    if "max_momentum" in group:
+        keys["betas"] = group["momentum"], *group["betas"][1:]
+    _, hyper = adam.read_group(keys, eps_hat=False)
     return _ADAMW_VARIANTS[bool(group.get("amsgrad"))], hyper
 
 
 def read_group(group: Mapping[str, Any]) -> tuple[Rule, Hyper]:
     """The variant and the hyperparameters that a param group asks for at this step."""
-    own = read_scalar("momentum", group["momentum"]), 1.0 if group["nesterov"] else 0.0
+    nesterov = _read_flag("nesterov", group["nesterov"] or False)
+    maximize = _read_flag("maximize", group.get("maximize") or False)
+    own = read_scalar("momentum", group["momentum"]), float(nesterov)
     lr, weight_decay = read_scalar("lr", group["lr"]), read_scalar("weight_decay", group["weight_decay"])
-    hyper = Hyper(lr, weight_decay, 1.0, 1.0 if group.get("maximize") else 0.0, own)
+    hyper = Hyper(lr, weight_decay, 1.0, float(maximize), own)
+    flatten = group.get("flatten")
     recipe = Recipe(
-        _read_flag("flatten", group.get("flatten")),
-        bool(_read_flag("transposed", group.get("transposed"))),
+        None if flatten is None else _read_flag("flatten", flatten),
+        _read_flag("transposed", group.get("transposed") or False),
         _read_split_sizes(group.get("split_sizes")),
         _read_steps(group["ns_coefficients"], group["ns_steps"]),
         _read_eps(group["eps"]),
@@ -121,19 +127,20 @@ def read_group(group: Mapping[str, Any]) -> tuple[Rule, Hyper]:
 
 @functools.lru_cache(maxsize=1024)
 def _variant(recipe: Recipe) -> MuonRule:
-    # torch takes any single triple, so only a list of different steps is held to this.
-    if len(set(recipe.steps)) > 1 and diverges_when_rounded(recipe.steps):
+    if blows_up(recipe.steps):
         raise ValueError(
-            "These ns_coefficients would blow up after a rounding error. Give them a safety factor: "
-            "for each step, use (a / 1.05, b / 1.05**3, c / 1.05**5)"
+            f"With these ns_coefficients, {len(recipe.steps)} steps of the iteration blow up on some "
+            "gradients. If a published list was cut to fewer digits, restore them, or give it a safety "
+            "factor: for each step, use (a / 1.05, b / 1.05**3, c / 1.05**5)"
         )
     return MuonRule(recipe)
 
 
-def _read_flag(name: str, value: Any) -> bool | None:
-    if value is not None and not isinstance(value, bool):
-        raise ValueError(f"{name} must be True or False, not {value!r}")
-    return value
+def _read_flag(name: str, value: Any) -> bool:
+    """Truth alone would not do, since the text "false" is true."""
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {reprlib.repr(value)}")
+    return bool(value)
 
 
 def _read_split_sizes(sizes: Any) -> tuple[int, ...] | None:
@@ -142,27 +149,46 @@ def _read_split_sizes(sizes: Any) -> tuple[int, ...] | None:
     if not isinstance(sizes, Sequence) or not all(
         isinstance(size, Integral) and int(size) > 0 for size in sizes
     ):
-        raise ValueError(f"split_sizes must list each block's positive number of outputs, not {sizes!r}")
+        raise ValueError(
+            f"split_sizes must list each block's positive number of outputs, not {reprlib.repr(sizes)}"
+        )
     return tuple(map(int, sizes))
 
 
 def _read_steps(coefficients: Any, count: Any) -> tuple[Step, ...]:
     """Each step's coefficients, from either one triple or a triple for each step."""
-    if not isinstance(count, Integral) or not 0 <= int(count) <= _MOST_STEPS:
-        raise ValueError(f"ns_steps must be a whole number that is less than 100, not {count!r}")
+    count = _read_count(count)
     if triple := _as_triple(coefficients):
-        return (triple,) * int(count)
+        return (triple,) * count
     triples = list(map(_as_triple, coefficients)) if hasattr(coefficients, "__len__") else [None]
     if not triples or None in triples:
         raise ValueError(
-            f"ns_coefficients must be exactly 3 numbers, or a list with 3 for each step, not {coefficients!r}"
+            "ns_coefficients must be exactly 3 numbers, or a list with 3 for each step, not "
+            f"{reprlib.repr(coefficients)}"
         )
     if len(triples) != count:
         raise ValueError(f"ns_coefficients lists {len(triples)} steps, but ns_steps is {count}")
     return tuple(filter(None, triples))
 
 
+def _read_count(count: Any) -> int:
+    number = _as_number(count)
+    if not (0 <= number <= _MOST_STEPS and number.is_integer()):
+        raise ValueError(f"ns_steps must be a whole number that is less than 100, not {count!r}")
+    return int(number)
+
+
+def _as_number(value: Any) -> float:
+    """A number, a NumPy scalar or a tensor of one element, as a float. Anything else gives NaN."""
+    try:
+        return math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, RuntimeError):
+        return math.nan
+
+
 def _as_triple(values: Any) -> Step | None:
+    if isinstance(values, str | bytes):  # Its characters could pass for numbers.
+        return None
     try:
         a, b, c = map(float, values)
     except (TypeError, ValueError):
@@ -171,9 +197,10 @@ def _as_triple(values: Any) -> Step | None:
 
 
 def _read_eps(eps: Any) -> float:
-    if not isinstance(eps, Real) or not float(eps) >= 0:
+    number = _as_number(eps)
+    if not number >= 0:
         raise ValueError(f"Muon's eps must be a number that is not negative, not {eps!r}")
-    return float(eps)
+    return number
 
 
 def _read_adjust_lr_fn(name: Any) -> str | None:
