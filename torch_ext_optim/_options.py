@@ -1,89 +1,139 @@
-"""The arguments that `torch.optim` does not have, and their validation.
+"""The arguments that `torch.optim` does not have. The fields of `Options` are the one table of them.
 
 The constructor writes none of them into the param groups, because `torch.distributed.checkpoint` refuses a
-checkpoint that lacks any key of the live groups. Pickles hold the names of this module and its fields.
+checkpoint that lacks any key of the live groups. Old pickles name `Options` and `Formats`.
 """
 
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from numbers import Real
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypedDict, get_args
+
+import torch
 
 Backend = Literal["auto", "triton", "native", "foreach"]
 StateBits = Literal[32, 16, 8]
+# Two ways to keep small updates. Whoever switches one of them on has decided the other too.
+_RIVALS = ("master_weights", "stochastic_rounding")
 
-# A param group may set these for itself. Every other option applies to the whole optimizer.
-GROUP_OPTIONS = ("master_weights", "stochastic_rounding", "state_bits", "ema_decay")
+
+def plain(value: Any, keep_tensors: bool = False) -> Any:
+    """A value from NumPy or a config library as built-in numbers and tuples, which `torch.load` accepts."""
+    if keep_tensors and isinstance(value, torch.Tensor):
+        return value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return tuple(plain(item, keep_tensors) for item in value)
+    return value
+
+
+def read_flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _read_flag_or_none(name: str, value: Any) -> bool | None:
+    return None if value is None else read_flag(name, value)
+
+
+def _read_backend(name: str, value: Any) -> str:
+    if value not in get_args(Backend):
+        raise ValueError(f"{name} must be one of {get_args(Backend)}, not {value!r}")
+    return value
+
+
+def _read_limit(name: str, value: Any) -> float | None:
+    if value is not None and not (_is_number(value) and value > 0):
+        raise ValueError(f"{name} must be a positive number, or None for no clipping, not {value!r}")
+    return None if value is None else float(value)
+
+
+def _read_bits(name: str, value: Any) -> int | None:
+    if value not in (32, 16, 8, None):
+        raise ValueError(f"{name} must be 32, 16, 8 or None, not {value!r}")
+    return None if value is None else int(value)
+
+
+def _read_decay(name: str, value: Any) -> float | None:
+    if value is not None and not (_is_number(value) and 0 <= value <= 1):
+        raise ValueError(f"{name} must be a number from 0 to 1, or None for no average, not {value!r}")
+    return None if value is None else float(value)
+
+
+def _read_process_group(name: str, value: Any) -> Any:
+    dist = torch.distributed
+    if value is not None and not (dist.is_available() and isinstance(value, dist.ProcessGroup)):
+        raise TypeError(f"{name} must be a torch.distributed process group, not {value!r}")
+    return value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+class Option(NamedTuple):
+    """One row of the table."""
+
+    default: Any
+    check: Callable[[str, Any], Any]  # Given the name and a plain value, returns what to store, or raises.
+    by_group: bool = False  # Whether a param group may set it for its own parameters.
+    saved: bool = True  # Whether a checkpoint records it. The others belong to the program.
+    only_for: str | None = None  # The one family of optimizers that has it, if not all do.
+
+
+def _row(default: Any, check: Callable[[str, Any], Any], **columns: Any) -> Any:
+    return field(default=default, metadata={"row": Option(default, check, **columns)})
 
 
 class Formats(NamedTuple):
     """The options that decide which tensors are stored for a parameter. Param groups may differ in them."""
 
     master_weights: bool = False
-    stochastic_rounding: bool = False
+    stochastic_rounding: bool | None = None
     state_bits: StateBits | None = None
     keeps_average: bool = False
 
-    def checked(self) -> "Formats":
-        if self.stochastic_rounding and self.master_weights:
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Formats":
+        """From options by name. Those that are left out have their defaults."""
+        masters, stochastic = values.get("master_weights", False), values.get("stochastic_rounding")
+        if masters and stochastic:
             raise ValueError(
                 "stochastic_rounding=True cannot go with master_weights=True, which leaves no weight to "
                 "round. Set one of them to False. For exact weights with smaller state, use "
                 "master_weights=True and state_bits."
             )
-        return self
+        return cls(masters, stochastic, values.get("state_bits"), values.get("ema_decay") is not None)
 
 
 @dataclass(frozen=True)
 class Options:
-    """The added arguments as the constructor was given them. `Adam`'s docstring describes each."""
+    """The options that are in force for a whole optimizer. docs/api.md describes each."""
 
-    backend: Backend = "auto"
-    max_grad_norm: float | None = None
-    max_grad_value: float | None = None
-    skip_nonfinite: bool = False
-    zero_grads: bool = False
-    master_weights: bool = False
-    stochastic_rounding: bool = False
-    state_bits: StateBits | None = None
-    ema_decay: float | None = None
-    rule_flags: tuple[tuple[str, bool], ...] = ()  # Flags such as `eps_hat`, which only one rule has.
-
-    @classmethod
-    def named(cls, **options: Any) -> "Options":
-        """Make the options from keyword arguments. A name that is no field is taken for a rule's flag."""
-        shared = {name: options.pop(name) for name in OPTION_DEFAULTS if name in options}
-        return cls(**shared, rule_flags=tuple(options.items()))
-
-    def by_name(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in OPTION_DEFAULTS} | self.flags
-
-    def __post_init__(self) -> None:
-        if self.backend not in get_args(Backend):
-            raise ValueError(f"backend must be one of {get_args(Backend)}, not {self.backend!r}")
-        for name in ("max_grad_norm", "max_grad_value"):
-            limit = getattr(self, name)
-            if limit is None:
-                continue
-            if not _is_number(limit) or not float(limit) > 0:
-                raise ValueError(f"{name} must be a positive number, or None for no clipping, not {limit!r}")
-            object.__setattr__(self, name, float(limit))
-        for name, value in self.by_name().items():
-            is_flag = OPTION_DEFAULTS.get(name, False) is False
-            if (is_flag or name == "state_bits") and (fault := format_fault(name, value)):
-                raise ValueError(fault)
-        if self.ema_decay is not None:
-            object.__setattr__(self, "ema_decay", read_ema_decay(self.ema_decay))
-        self.formats.checked()
+    backend: Backend = _row("auto", _read_backend, saved=False)
+    max_grad_norm: float | None = _row(None, _read_limit)
+    max_grad_value: float | None = _row(None, _read_limit)
+    skip_nonfinite: bool = _row(False, read_flag)
+    zero_grads: bool = _row(False, read_flag, saved=False)
+    shard_group: Any = _row(None, _read_process_group, saved=False)
+    master_weights: bool = _row(False, read_flag, by_group=True)
+    stochastic_rounding: bool | None = _row(None, _read_flag_or_none, by_group=True)
+    state_bits: StateBits | None = _row(None, _read_bits, by_group=True)
+    ema_decay: float | None = _row(None, _read_decay, by_group=True)
+    eps_hat: bool = _row(False, read_flag, only_for="Adam")
+    lr_in_momentum: bool = _row(False, read_flag, only_for="SGD")
 
     @cached_property
-    def flags(self) -> dict[str, bool]:
-        return dict(self.rule_flags)
+    def for_groups(self) -> dict[str, Any]:
+        """The values that hold for a param group which sets none of its own."""
+        return {name: getattr(self, name) for name in GROUP_OPTIONS}
 
     @cached_property
     def formats(self) -> Formats:
-        keeps_average = self.ema_decay is not None
-        return Formats(self.master_weights, self.stochastic_rounding, self.state_bits, keeps_average)
+        return Formats.of(self.for_groups)
 
     @cached_property
     def needs_norm(self) -> bool:
@@ -91,26 +141,59 @@ class Options:
 
     def in_use(self) -> dict[str, Any]:
         """The options that differ from their defaults, with their values."""
-        return {
-            name: value for name, value in self.by_name().items() if value != OPTION_DEFAULTS.get(name, False)
-        }
+        values = {name: getattr(self, name) for name in OPTIONS}
+        return {name: value for name, value in values.items() if value != OPTIONS[name].default}
 
 
-OPTION_DEFAULTS = {field.name: field.default for field in fields(Options) if field.name != "rule_flags"}
+OPTIONS: dict[str, Option] = {each.name: each.metadata["row"] for each in fields(Options)}
+GROUP_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.by_group)
 
 
-def format_fault(name: str, value: Any) -> str | None:
-    """What is wrong with this value of `state_bits` or of a flag, if anything is."""
-    if name == "state_bits":
-        return None if value in (32, 16, 8, None) else f"{name} must be 32, 16, 8 or None, not {value!r}"
-    return None if value in (True, False) else f"{name} must be True or False, not {value!r}"
+class SharedOptions(TypedDict, total=False):
+    """The constructors' `**options`, for type checkers and config parsers.
+
+    They have no defaults in a signature, because on loading a checkpoint an option that was left out
+    differs from one that was given its default.
+    """
+
+    backend: Backend
+    max_grad_norm: float | None
+    max_grad_value: float | None
+    skip_nonfinite: bool
+    zero_grads: bool
+    shard_group: Any
+    master_weights: bool
+    stochastic_rounding: bool | None
+    state_bits: StateBits | None
+    ema_decay: float | None
 
 
-def read_ema_decay(value: Any) -> float:
-    if not _is_number(value) or not 0 <= value <= 1:
-        raise ValueError(f"ema_decay must be a number from 0 to 1, not {value!r}")
-    return float(value)
+class AdamOptions(SharedOptions, total=False):
+    eps_hat: bool
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
+class SGDOptions(SharedOptions, total=False):
+    lr_in_momentum: bool
+
+
+def options_of(family: str | None) -> list[str]:
+    """The names of the options that one family of optimizers has."""
+    return [name for name, option in OPTIONS.items() if option.only_for in (None, family)]
+
+
+def read_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The options among these arguments or group keys, checked and made plain."""
+    return {
+        name: OPTIONS[name].check(name, plain(value)) for name, value in values.items() if name in OPTIONS
+    }
+
+
+def left_open(values: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` about which the options in `by` say nothing."""
+    decided = {*by, *_RIVALS} if any(map(by.get, _RIVALS)) else by.keys()
+    return {name: value for name, value in values.items() if name not in decided}
+
+
+def overruled(values: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` together with the options in `by`, which win."""
+    return left_open(values, by) | dict(by)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ._options import OPTIONS, options_of
 from .adam import Adam, AdamW
 from .muon import Muon
 from .sgd import SGD
@@ -127,6 +128,7 @@ def _options_of(ours: Any) -> dict[str, Any]:
     """The arguments that a patch can give to one of our classes, with their default values."""
     arguments = inspect.signature(ours).parameters.values()
     options = {each.name: each.default for each in arguments if each.default is not each.empty}
+    options |= {name: OPTIONS[name].default for name in options_of(ours._family)}
     if ours is AdamW:  # It takes this argument, but has no choice in it.
         del options["decoupled_weight_decay"]
     if ours is Muon:
@@ -237,6 +239,7 @@ def _stand_in(ours: Any) -> Any:
                 original.__init__(self, *args, **kwargs)
                 return
             given = inspect.signature(ours).bind(*args, **kwargs).arguments
+            given.update(given.pop("options", {}))
             defaults = _defaults_for(ours, _options_in_force(), given) if ours in _installed else {}
             if ("backend", defaults.get("backend")) in _FOR_A_KERNEL:
                 if isinstance(given["params"], Iterator):  # Looking into it would use it up.

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses import FakeTensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 # `torch.compiler.disable` would import all of Dynamo along with this package. torch.optim uses this too.
@@ -63,6 +64,18 @@ def is_fake(value: Any) -> bool:
 def version_of(tensor: Tensor) -> int:
     """How often the tensor was edited in place. `increment_version` is public, but no reader is."""
     return tensor._version
+
+
+def copied_on_write(tensor: Tensor) -> Tensor:
+    """A copy that takes memory only if one of the two tensors is written while the other is alive."""
+    if type(tensor) is Tensor and tensor.layout is torch.strided and hasattr(torch, "_lazy_clone"):
+        return torch._lazy_clone(tensor)
+    return tensor.clone()
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value` with each tensor in it changed, however deep. torch's tools for that are still private."""
+    return tree_map_only(Tensor, change, value)
 
 
 def local_shard(dtensor: Any) -> Tensor:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
-from ._optimizer.base import FusedOptimizer, arguments_in
-from ._options import Backend, StateBits
+from ._optimizer.base import FusedOptimizer
+from ._options import AdamOptions, Options
 from ._rules import adam
 from ._rules.base import Hyper, Rule
 
@@ -53,6 +54,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
     """
 
     _torch_class = torch.optim.Adam
+    _family = "Adam"
 
     def __init__(
         self,
@@ -69,22 +71,26 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        backend: Backend = "auto",
-        max_grad_norm: float | None = None,
-        max_grad_value: float | None = None,
-        skip_nonfinite: bool = False,
-        zero_grads: bool = False,
-        master_weights: bool = False,
-        shard_group: Any = None,
-        eps_hat: bool = False,
-        stochastic_rounding: bool = False,
-        state_bits: StateBits | None = None,
-        ema_decay: float | None = None,
+        **options: Unpack[AdamOptions],
     ) -> None:
-        self._construct(arguments_in(locals()), rule_flag="eps_hat")
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "foreach": foreach,
+            "maximize": maximize,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }
+        self._construct(params, defaults, options)
 
-    def _read_group(self, group: Mapping[str, Any]) -> tuple[Rule, Hyper]:
-        return adam.read_group(group, self._step_driver.options.flags["eps_hat"])
+    @staticmethod
+    def _read_group(group: Mapping[str, Any], options: Options) -> tuple[Rule, Hyper]:
+        return adam.read_group(group, options.eps_hat)
 
 
 class AdamW(Adam, torch.optim.AdamW):
@@ -138,19 +144,23 @@ class AdamW(Adam, torch.optim.AdamW):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        backend: Backend = "auto",
-        max_grad_norm: float | None = None,
-        max_grad_value: float | None = None,
-        skip_nonfinite: bool = False,
-        zero_grads: bool = False,
-        master_weights: bool = False,
-        shard_group: Any = None,
-        eps_hat: bool = False,
-        stochastic_rounding: bool = False,
-        state_bits: StateBits | None = None,
-        ema_decay: float | None = None,
         decoupled_weight_decay: bool = True,  # For libraries that pass `optimizer.defaults` back in.
+        **options: Unpack[AdamOptions],
     ) -> None:
         if not decoupled_weight_decay:
             raise ValueError("AdamW always decouples its weight decay. For an L2 penalty, use Adam.")
-        super().__init__(**arguments_in(locals()))
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=decoupled_weight_decay,
+            **options,
+        )

@@ -5,28 +5,24 @@ get, weight decay included, is written there, and the parameters are left alone.
 the global gradient norm if `max_grad_norm` or `skip_nonfinite` is set, and otherwise None.
 """
 
-import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._backends import graph_capture
-from ._options import OPTION_DEFAULTS, Backend, Options
+from ._options import Backend, Options, read_options
 from ._rules import adam as adam_rules
 from ._rules import sgd as sgd_rules
 from ._rules.base import Hyper, Rule
 from ._state.slots import COUNT, UPDATE, State
-from ._step.driver import Driver
+from ._step import kept
 from ._step.request import Groups, GroupSetup, Request
-from ._tensors.memory_layout import is_addressable
-from ._tensors.unwrap import local
 from ._torch_private import disable_dynamo
 
 __all__ = ["adam", "adamw", "sgd"]
 
-_OPTIONS = (*OPTION_DEFAULTS, "eps_hat", "lr_in_momentum")
 _HYPERPARAMETERS = ("lr", "eps", "weight_decay", "momentum", "dampening", "betas")
 
 
@@ -51,6 +47,7 @@ def adam(
     max_grad_value: float | None = None,
     skip_nonfinite: bool = False,
     zero_grads: bool = False,
+    stochastic_rounding: bool | None = None,
 ) -> Tensor | None:
     """Take one Adam step on these tensors, in place, as `torch_ext_optim.Adam` would.
 
@@ -61,7 +58,8 @@ def adam(
         w = w - lr * (m / (1 - beta1**t)) / (sqrt(v / (1 - beta2**t)) + eps)
 
     Args:
-        exp_avgs, exp_avg_sqs: m and v for each parameter, which start at zero.
+        exp_avgs, exp_avg_sqs: m and v for each parameter, which start at zero. For fp16 weights they must be
+            bf16 or fp32.
         steps: a 0-dim fp32 count for each parameter, on that parameter's device, which starts at zero.
         max_exp_avg_sqs: giving these makes the step AMSGrad.
         updates: if given, each weight's change is written here, and the weights are left alone.
@@ -119,12 +117,14 @@ def sgd(
     nesterov: bool = False,
     maximize: bool = False,
     lr_in_momentum: bool = False,
+    steps: Sequence[Tensor] | None = None,
     updates: Sequence[Tensor] | None = None,
     backend: Backend = "auto",
     max_grad_norm: float | None = None,
     max_grad_value: float | None = None,
     skip_nonfinite: bool = False,
     zero_grads: bool = False,
+    stochastic_rounding: bool | None = None,
 ) -> Tensor | None:
     """Take one SGD step on these tensors, in place, as `torch_ext_optim.SGD` would.
 
@@ -136,6 +136,8 @@ def sgd(
     Args:
         momentum_buffers: a list, needed only with momentum. A None marks a first step, and is replaced by
             the new buffer. With dampening, a skipped step leaves the None in place.
+        steps: counts like `adam`'s, which vary the rounding noise of 16-bit weights. Without them, the
+            function keeps a count for as long as a weight lives. Pass and save them for an exact resume.
         updates: if given, each weight's change is written here, and the weights are left alone.
 
     The other arguments mean what they do for `torch_ext_optim.SGD`.
@@ -155,7 +157,8 @@ def sgd(
         raise ValueError("Nesterov momentum requires a momentum and zero dampening")
     if rule.states and not isinstance(momentum_buffers, list):
         raise TypeError("With momentum, momentum_buffers must be a list, holding None for a first step")
-    return _step(group, dict.fromkeys(rule.states, momentum_buffers), rule, hyper)
+    _check_steps(params, steps or ())
+    return _step(group, {COUNT: steps, **dict.fromkeys(rule.states, momentum_buffers)}, rule, hyper)
 
 
 def _check_steps(params: Sequence[Tensor], steps: Sequence[Tensor]) -> None:
@@ -164,23 +167,6 @@ def _check_steps(params: Sequence[Tensor], steps: Sequence[Tensor]) -> None:
             raise ValueError(
                 f"steps[{index}] must be a float32 tensor on its parameter's device, {param.device}"
             )
-
-
-@functools.lru_cache(maxsize=256)
-def _driver_for(options: Options, rule: Rule, hint: Hashable) -> tuple[Driver, dict[torch.device, Any]]:
-    """A driver, and the stream that it last used on each GPU.
-
-    Calls on the same tensors share a driver, and so a plan. Calls on other tensors may share one too.
-    """
-    return Driver(options), {}
-
-
-def _hint_for(params: list[Tensor]) -> Hashable:
-    """Recognise a list by its memory, since a caller may pass fresh views such as `p.detach()` each time."""
-    if not params:
-        return None
-    first = local(params[0])
-    return len(params), first.data_ptr() if is_addressable(first) else id(params[0])
 
 
 def _queue_behind_last_call(last_streams: dict[torch.device, Any], params: list[Tensor]) -> None:
@@ -198,29 +184,38 @@ def _step(
 ) -> Tensor | None:
     """`arguments` are those of a public function, and `state_lists` has a list or None for each state key."""
     params, grads = arguments["params"], arguments["grads"]
-    options = Options.named(**{name: arguments[name] for name in _OPTIONS if name in arguments})
+    given = read_options(arguments)
+    if given["stochastic_rounding"]:  # The state is the caller's, so True adds nothing to the default.
+        given["stochastic_rounding"] = None
+    options = Options(**given)
     state_lists[UPDATE] = arguments["updates"]
     columns = {key: column for key, column in state_lists.items() if column is not None}
-    _check_arguments(
-        {"params": params, "grads": grads, **columns}, arguments, may_be_new=COUNT not in columns
-    )
+    may_be_new = () if rule.counts_steps else rule.states
+    _check_arguments({"params": params, "grads": grads, **columns}, arguments, may_be_new)
+    if options.stochastic_rounding is None:
+        _check_second_moments(params, columns)
     if options.zero_grads and UPDATE in columns:
         written = {update.data_ptr() for update in columns[UPDATE]} - {0}
         if any(not grad.is_sparse and grad.data_ptr() in written for grad in grads):
             raise ValueError("zero_grads=True would erase updates that are written over the gradients")
     if captured := graph_capture.capturing_device():
         graph_capture.refuse_host_tensors({name: arguments.get(name) for name in _HYPERPARAMETERS})
-    states: list[State | None] = [dict(zip(columns, row)) for row in zip(*columns.values())]
+    states: list[Any] = [dict(zip(columns, row)) for row in zip(*columns.values())]
     states = states or [{} for _ in params]
+    if COUNT not in columns and options.stochastic_rounding is None:
+        kept.add_counts(params, states)
 
     def adopt(index: int, changes: State) -> None:
         for key, tensor in changes.items():
-            columns[key][index] = tensor
+            if key in columns:
+                columns[key][index] = tensor
+            else:
+                kept.keep_count(params[index], tensor)
 
     describe: Callable[[int], str] = "params[{}]".format
     setup = GroupSetup(rule, options.formats, sync_free=True, writes_updates=UPDATE in columns)
     groups, params = Groups([setup], [len(params)], [hyper]), list(params)
-    driver, last_streams = _driver_for(options, rule, _hint_for(params))
+    driver, last_streams = kept.driver_for(params, options, rule)
     with driver.lock:
         if torch.cuda.is_initialized() and not captured:  # A captured step has tables of its own.
             _queue_behind_last_call(last_streams, params)
@@ -228,7 +223,20 @@ def _step(
         return driver.monitor.last_norm(params)
 
 
-def _check_arguments(lists: Mapping[str, Sequence[Any]], group: Mapping[str, Any], may_be_new: bool) -> None:
+def _check_second_moments(params: Sequence[Tensor], columns: Mapping[str, Sequence[Tensor]]) -> None:
+    """An optimizer would move fp16 moments to bf16. We cannot replace the caller's tensors."""
+    for key in adam_rules.STATE_KEYS if "exp_avg_sq" in columns else ():
+        for index, (param, moment) in enumerate(zip(params, columns.get(key, ()))):
+            if moment.dtype is torch.float16 and param.itemsize == 2:
+                raise ValueError(
+                    f"{key}s[{index}] is fp16, in which Adam's moments underflow. Make them bf16 or fp32, or "
+                    "pass stochastic_rounding=False for torch's results"
+                )
+
+
+def _check_arguments(
+    lists: Mapping[str, Sequence[Any]], group: Mapping[str, Any], may_be_new: Sequence[str]
+) -> None:
     for name in ("lr", "eps", "weight_decay", "momentum"):
         value = group.get(name, 0)
         if not isinstance(value, Tensor) and not value >= 0:
@@ -238,7 +246,6 @@ def _check_arguments(lists: Mapping[str, Sequence[Any]], group: Mapping[str, Any
             raise TypeError(f"{name} must be a list of tensors, not one tensor")
         if len(tensors) != len(lists["params"]):
             raise ValueError(f"Got {len(tensors)} {name} tensors for {len(lists['params'])} parameters")
-        optional = may_be_new and name not in ("params", "grads", UPDATE)
         for kind in set(map(type, tensors)):
-            if not issubclass(kind, Tensor) and not (optional and kind is type(None)):
+            if not issubclass(kind, Tensor) and not (name in may_be_new and kind is type(None)):
                 raise TypeError(f"{name} must hold tensors, not {kind.__name__}")

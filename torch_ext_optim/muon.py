@@ -1,17 +1,18 @@
 """Muon for the hidden matrices and AdamW for the rest, as one optimizer."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
-from ._optimizer.base import FusedOptimizer, arguments_in
+from ._optimizer.base import FusedOptimizer
 from ._optimizer.requests import param_names
-from ._options import OPTION_DEFAULTS, Backend, StateBits
+from ._options import Options, SharedOptions
 from ._rules import muon
 from ._rules.base import Hyper, Rule, TensorMismatch
 from ._step.matrix_driver import MatrixDriver
@@ -72,6 +73,11 @@ class Muon(FusedOptimizer, torch.optim.Muon):
 
     _torch_class = torch.optim.Muon
     _driver_class = MatrixDriver
+    _family = "Muon"
+    _optional_keys = (
+        *("use_muon", "flatten", "transposed", "split_sizes", "maximize"),
+        *("betas", "amsgrad", "decoupled_weight_decay", "foreach", "fused", "capturable"),
+    )
 
     def __init__(
         self,
@@ -84,29 +90,37 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
-        *,
-        backend: Backend = "auto",
-        max_grad_norm: float | None = None,
-        max_grad_value: float | None = None,
-        skip_nonfinite: bool = False,
-        zero_grads: bool = False,
-        master_weights: bool = False,
-        shard_group: Any = None,
-        stochastic_rounding: bool = False,
-        state_bits: StateBits | None = None,
-        ema_decay: float | None = None,
+        **options: Unpack[SharedOptions],
     ) -> None:
-        defaults = arguments_in(locals())
-        del defaults["params"]
-        self._set_options(**{name: defaults.pop(name) for name in (*OPTION_DEFAULTS, "shard_group")})
-        muon.read_group(defaults)
-        for name, value in (("Learning rate", lr), ("momentum", momentum), ("weight decay", weight_decay)):
-            if not value >= 0:
-                raise ValueError(f"{name} should be >= 0 but is: {value}")
-        # Not the constructor of torch's Muon, which would refuse the vectors of an AdamW group.
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "eps": eps,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+        }
+        self._construct(params, defaults, options)
+
+    def _construct_in_torch(self, params: Any, defaults: dict[str, Any]) -> None:
+        """Not by the constructor of torch's Muon, which would refuse the vectors of an AdamW group."""
+        for key, name in (
+            ("lr", "Learning rate"),
+            ("momentum", "momentum"),
+            ("weight_decay", "weight decay"),
+        ):
+            if not defaults[key] >= 0:
+                raise ValueError(f"{name} should be >= 0 but is: {defaults[key]}")
         torch.optim.Optimizer.__init__(self, params, defaults)
 
-    def _read_group(self, group: Mapping[str, Any]) -> tuple[Rule, Hyper]:
+    def _tensor_keys(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        is_for_iteration = group.get("use_muon", True)  # The iteration's `eps` is read on the host.
+        return ("lr", "weight_decay", "momentum") if is_for_iteration else super()._tensor_keys(group)
+
+    @staticmethod
+    def _read_group(group: Mapping[str, Any], options: Options) -> tuple[Rule, Hyper]:
         return muon.read_group(group) if muon.uses_muon(group) else muon.read_adamw_group(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -121,6 +135,8 @@ class Muon(FusedOptimizer, torch.optim.Muon):
                 for key, value in _ADAMW_KEYS.items():
                     param_group.setdefault(key, value)
             _record_decoupled_decay(param_group)
+            if self.param_groups and "param_names" in self.param_groups[0]:
+                _give_names(param_group, prefix=f"group_{len(self.param_groups)}")
         super().add_param_group(param_group)
 
     @disable_dynamo
@@ -135,7 +151,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         return super().state_dict()
 
     def _check_group_params(self, group: dict[str, Any]) -> None:
-        rule, params = self._read_group(group)[0], group["params"]
+        rule, params = self._context().rule_and_formats(group)[0], group["params"]
         for index, param in enumerate(params):
             try:
                 # In AdamW's groups too, where a sorting by shape puts all flat shards.
@@ -154,6 +170,18 @@ class Muon(FusedOptimizer, torch.optim.Muon):
                 # torch adds this default on loading, though Muon has no such key.
                 if key != "differentiable":
                     group.setdefault(key, value)
+
+
+def _give_names(group: dict[str, Any], prefix: str) -> None:
+    """`muon_groups` names its parameters, and torch wants names in all groups or in none."""
+    params = group["params"]
+    if "param_names" in group or isinstance(params, set):  # For a set, torch raises its own error.
+        return
+    group["params"] = params = [params] if isinstance(params, Tensor) else params
+    if isinstance(params, Iterator):
+        group["params"] = params = list(params)
+    if not any(isinstance(param, tuple) for param in params):
+        group["param_names"] = [f"{prefix}.{index}" for index, _ in enumerate(params)]
 
 
 def _record_decoupled_decay(group: dict[str, Any]) -> None:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
-from ._optimizer.base import FusedOptimizer, arguments_in
-from ._options import Backend, StateBits
+from ._optimizer.base import FusedOptimizer
+from ._options import Options, SGDOptions
 from ._rules import sgd
 from ._rules.base import Hyper, Rule
 
@@ -49,6 +50,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
     """
 
     _torch_class = torch.optim.SGD
+    _family = "SGD"
 
     def __init__(
         self,
@@ -63,19 +65,21 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
-        backend: Backend = "auto",
-        max_grad_norm: float | None = None,
-        max_grad_value: float | None = None,
-        skip_nonfinite: bool = False,
-        zero_grads: bool = False,
-        master_weights: bool = False,
-        shard_group: Any = None,
-        lr_in_momentum: bool = False,
-        stochastic_rounding: bool = False,
-        state_bits: StateBits | None = None,
-        ema_decay: float | None = None,
+        **options: Unpack[SGDOptions],
     ) -> None:
-        self._construct(arguments_in(locals()), rule_flag="lr_in_momentum")
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+            "foreach": foreach,
+            "differentiable": differentiable,
+            "fused": fused,
+        }
+        self._construct(params, defaults, options)
 
-    def _read_group(self, group: Mapping[str, Any]) -> tuple[Rule, Hyper]:
-        return sgd.read_group(group, self._step_driver.options.flags["lr_in_momentum"])
+    @staticmethod
+    def _read_group(group: Mapping[str, Any], options: Options) -> tuple[Rule, Hyper]:
+        return sgd.read_group(group, options.lr_in_momentum)

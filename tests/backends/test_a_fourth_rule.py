@@ -39,10 +39,14 @@ class Lion(FusedOptimizer):
     _rule = LionRule()
 
     def __init__(self, params, fused=None, **options):
-        self._set_options(**options)
-        super().__init__(params, {"lr": 0.125, "betas": (0.5, 0.75), "weight_decay": 0.25, "fused": fused})
+        self._construct(
+            params, {"lr": 0.125, "betas": (0.5, 0.75), "weight_decay": 0.25, "fused": fused}, options
+        )
 
-    def _read_group(self, group):
+    def _construct_in_torch(self, params, defaults):
+        torch.optim.Optimizer.__init__(self, params, defaults)
+
+    def _read_group(self, group, options):
         return self._rule, rules.Hyper(group["lr"], group["weight_decay"], 1.0, 0.0, group["betas"])
 
 

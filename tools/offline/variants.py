@@ -76,7 +76,6 @@ def variant_launches() -> Iterator[Variant]:
         yield from _recorded(step, [rule], storage=storage, extras=extras)
     yield from _muon_variants()
     for storage in ("fp32", "bf16"):
-        functional._driver_for.cache_clear()  # A cached driver would report to an earlier list.
         weight, grad, mean, square, update = (
             [torch.zeros(_SIZE, dtype=_STORAGE[storage][0])] for _ in range(5)
         )
@@ -84,7 +83,6 @@ def variant_launches() -> Iterator[Variant]:
             functional.adam, weight, grad, mean, square, [torch.zeros(())], updates=update, backend="triton"
         )
         yield from _recorded(step, ["Adam"], storage=storage, extras="separate update")
-    functional._driver_for.cache_clear()
 
 
 def _muon_variants() -> Iterator[Variant]:

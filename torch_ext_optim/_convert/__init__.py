@@ -9,7 +9,7 @@ from . import apex, bitsandbytes, flashoptim, optimi, torch_optim, torchao
 from .base import Reader
 from .joining import join
 from .other_muons import refuse_other_muons
-from .parsing import Group, NotACheckpoint, check_is_dict, reading, split_groups
+from .parsing import Group, check_is_dict, reading, split_groups
 
 _FOREIGN = (bitsandbytes.READER, flashoptim.READER, optimi.READER, torchao.READER, apex.DEEPSPEED, apex.APEX)
 
@@ -43,7 +43,7 @@ def convert_state_dict(state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any
     if not isinstance(state_dict, list | tuple):
         return _convert(state_dict)
     if not state_dict:
-        raise NotACheckpoint("Expected an optimizer's state_dict(), not a list that is empty")
+        raise ValueError("Expected an optimizer's state_dict(), not a list that is empty")
     all_groups = []
     for index, checkpoint in enumerate(state_dict):
         check_is_dict(checkpoint)

@@ -13,10 +13,6 @@ from .._rules.base import read_scalar
 State = dict[str, Any]
 
 
-class NotACheckpoint(TypeError, ValueError):
-    """The argument is no dict at all. Callers may catch that as a wrong type or as a malformed checkpoint."""
-
-
 @contextlib.contextmanager
 def reading(place: str) -> Iterator[None]:
     """Turn a failure on a checkpoint's contents into a ValueError whose message starts with `place`."""
@@ -76,7 +72,7 @@ def read_count(step: Any) -> float:
 
 def check_is_dict(state_dict: Any) -> None:
     if not isinstance(state_dict, Mapping):
-        raise NotACheckpoint(f"Expected an optimizer's state_dict(), not a {type(state_dict).__name__}")
+        raise ValueError(f"Expected an optimizer's state_dict(), not a {type(state_dict).__name__}")
 
 
 def split_groups(state_dict: Any) -> tuple[list[Group], dict[Any, Any]]:

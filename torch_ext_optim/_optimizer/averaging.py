@@ -18,14 +18,14 @@ BLOCK = "averaged_weights"
 @contextmanager
 def lend_to_model(context: Context, model: nn.Module | None) -> Iterator[None]:
     """Only the parameters are written. A master stays in the state, and is whole again once they are back."""
-    context.phase.refuse_inside_block(f"{BLOCK}()")
+    context.core.block.refuse(f"{BLOCK}()")
     state = context.optimizer.state
     averaged = [param for param, storage in context.params_with_storage() if storage.keeps_average]
     params = [param for param in averaged if AVERAGE in state.get(param, ())]
     sharded = _fsdp_modules(context, model, params)
     raw_weights = [param.detach().clone() for param in params]  # Before any write: they may share memory.
     try:
-        context.phase.inside = BLOCK
+        context.core.block.name = BLOCK
         _assign(params, [state[param][AVERAGE] for param in params])
         yield
     finally:
@@ -44,9 +44,9 @@ def _restore(context: Context, sharded: list[Any], params: list[Tensor], weights
             _undo_cast(param, weight, sharded)
             narrowed = True
     _assign(params, weights)
-    context.phase.inside = None
+    context.core.block.name = None
     if narrowed:
-        context.phase.warn_once(
+        context.core.warn_once(
             f"The model was cast inside {BLOCK}(), to a dtype that cannot hold its raw weights. So the "
             "averaged parameters are back in their old dtype, while buffers and other parameters stay cast. "
             "Cast a copy of the model instead."
@@ -83,7 +83,7 @@ def _fsdp_modules(context: Context, model: nn.Module | None, params: list[Tensor
     _reshard(sharded)  # Until then, an FSDP2 module may list gathered copies in place of its parameters.
     # A DTensor may belong to no FSDP module. It was overlooked only if a given model lacks it.
     if not _holds(sharded, under_fsdp1) or (model is not None and not _holds([model], dtensors)):
-        context.phase.warn_once(
+        context.core.warn_once(
             f"{BLOCK}() cannot find the FSDP modules of all its parameters. Weights that FSDP has gathered "
             "may outlast the swap, and then evaluation or training goes on from the wrong ones. Pass the "
             f"whole wrapped model: {BLOCK}(model)."

@@ -2,32 +2,33 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, NoReturn
+from functools import cached_property
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from .._convert.parsing import check_is_dict
-from .._options import GROUP_OPTIONS, OPTION_DEFAULTS, Options, read_ema_decay
+from .._convert.record import Record, with_record
+from .._options import Options, left_open, options_of, read_options
 from .._routing import Route
+from .._rules.adam import check_betas_fit_8_bits
 from .._rules.base import Hyper, Rule, TensorMismatch
-from .._state.slots import State, storage_for
+from .._state.slots import storage_for
 from .._step.driver import Driver
 from .._step.request import NO_SCALING
-from .._step.router import check_backend_flags, triton_module
 from .._tensors.dtypes import DTYPES
 from .._torch_private import disable_dynamo
-from . import averaging, checkpoint, master_weights, misuse, partial_load, regrouping
-from .context import Context, Phase  # Old pickles look for `Phase` in this module.
-from .in_backward import check_step_after_block, stepping
+from . import averaging, choices, formats, master_weights, misuse, old_pickles, saving, stepping
+from .context import Context
+from .core import Core, restore_core
+from .group_keys import check_group, plain_values
+from .in_backward import BLOCK as IN_BACKWARD
+from .in_backward import backward_block, check_step_after_block
+from .loading import checkpoint, distributed, wrappers
+from .old_pickles import Phase  # noqa: F401
 from .requests import all_params, make_request, param_names
 
 _PICKLE_KEY = "torch_ext_optim"
-
-
-def arguments_in(local_names: dict[str, Any]) -> dict[str, Any]:
-    """A constructor's arguments by name, given its `locals()` from before it makes any variable."""
-    return {name: value for name, value in local_names.items() if name != "self" and name[:2] != "__"}
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -35,37 +36,47 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     _torch_class: ClassVar[type[torch.optim.Optimizer]]  # The class that a subclass stands in for.
     _driver_class: ClassVar[type[Driver]] = Driver
-    # These two must have no class-level default. Lightning's wrapper subclasses us without calling
-    # `__init__`, and reaches the real optimizer only for an attribute that it lacks.
-    _step_driver: Driver
-    _step_phase: Phase
+    _family: ClassVar[str | None] = None  # Selects the options that only some optimizers have.
+    _optional_keys: ClassVar[tuple[str, ...]] = ()  # Group keys that it reads, and that have no default.
 
-    def _read_group(self, group: Mapping[str, Any]) -> tuple[Rule, Hyper]:
+    @staticmethod
+    def _read_group(group: Mapping[str, Any], options: Options) -> tuple[Rule, Hyper]:
         """The variant of the rule that a param group asks for, and its hyperparameters for this step."""
         raise NotImplementedError
 
-    def _step_context(self) -> Context:
-        return Context(self, self._step_driver, self._step_phase, self._read_group)
+    @cached_property
+    def _core(self) -> Core:
+        """The constructor sets this attribute, unless an old pickle of a whole `__dict__` took its place."""
+        if "_step_driver" not in vars(self):
+            # Lightning's wrapper subclasses us without calling `__init__`, and forwards what it lacks.
+            raise AttributeError("_core")
+        return old_pickles.core_among(vars(self))
 
-    def _construct(self, arguments: dict[str, Any], rule_flag: str) -> None:
-        """Take the arguments that we add, and give the others to torch's constructor."""
-        self._set_options(
-            **{name: arguments.pop(name) for name in (*OPTION_DEFAULTS, "shard_group", rule_flag)}
-        )
-        self._torch_class.__init__(self, **arguments)
+    def _context(self) -> Context:
+        return Context(self, self._core, self._read_group, self._family)
 
-    def _set_options(self, shard_group: Any = None, **named: Any) -> None:
-        """Call this before torch's constructor, which adds the param groups."""
-        options = Options.named(**named)
-        if options.backend == "triton":
-            try:
-                triton_module("kernels")
-            except ImportError as error:
-                raise RuntimeError(
-                    f'backend="triton" needs Triton, which cannot be imported: {error}'
-                ) from error
-        self._step_driver, self._step_phase = self._driver_class(options), Phase()
-        self.shard_group = shard_group
+    def _construct(self, params: Any, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
+        """Take the options that we add, and give the other arguments to torch's constructor."""
+        if unknown := options.keys() - options_of(self._family):
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
+        if not isinstance(params, Tensor):  # For which torch raises its own error.
+            params = list(params)
+        first_group = params[0] if isinstance(params, list) and params else None
+        self._core = Core(choices.from_arguments(options, first_group, self._family), self._driver_class)
+        defaults = plain_values(defaults, defaults, self._tensor_keys(defaults))
+        if not defaults.get("differentiable"):  # Our errors name the argument where torch's would not.
+            self._read_group(defaults, self._core.driver.options)
+        self._construct_in_torch(params, defaults)
+
+    def _construct_in_torch(self, params: Any, defaults: dict[str, Any]) -> None:
+        self._torch_class.__init__(self, params, **defaults)
+
+    def _tensor_keys(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        """The hyperparameters of this group that stay tensors if they are given so."""
+        return "lr", "betas", "eps", "weight_decay", "momentum", "dampening"
+
+    def _plain_values(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        return plain_values(group, {*self.defaults, *self._optional_keys}, self._tensor_keys(group))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a param group, as in torch.
@@ -77,44 +88,39 @@ class FusedOptimizer(torch.optim.Optimizer):
         Example:
             >>> optimizer.add_param_group({"params": embedding.parameters(), "state_bits": 32})
         """
-        self._step_phase.refuse_inside_block("add_param_group()", only="step_in_backward")
+        context, core = self._context(), self._core
+        core.block.refuse("add_param_group()", only_inside=IN_BACKWARD)
         if isinstance(param_group, dict):  # Otherwise torch raises its own error.
-            self._check_group_keys({**self.defaults, **param_group})
+            keys = self._inherited_keys(param_group) | self._plain_values(param_group)
+            check_group(self.defaults | param_group | keys, context.options, self._read_group)
+            param_group.update(keys)
         super().add_param_group(param_group)
         try:  # This check comes last, because only torch's method turns `params` into a list of tensors.
             self._check_group_params(self.param_groups[-1])
         except TensorMismatch as mismatch:
             self.param_groups.pop()
             raise ValueError(str(mismatch)) from None
-        self._step_phase.groups = len(self.param_groups)
+        param_group["params"] = choices.ParamList(param_group["params"], core.choices)
+        core.groups_added = len(self.param_groups)
+        wrappers.add_group(context, param_group)
 
-    def _check_group_keys(self, group: dict[str, Any]) -> None:
-        options = self._step_driver.options
-        check_backend_flags(options.backend, group.get("foreach"), group.get("fused"))
-        for name, value in options.by_name().items():
-            # An equal value passes, since ZeroRedundancyOptimizer copies the arguments into every group.
-            if name not in GROUP_OPTIONS and name in group and group[name] != value:
-                raise ValueError(f"{name} applies to the whole optimizer, so a param group cannot set it")
-        formats, _ = self._step_context().read_formats(group)
-        if not group.get("differentiable"):
-            self._read_group(group)
-            return
-        # A differentiable step is torch's own, which knows none of our options.
-        in_use = options.in_use() | {
-            name: group.get(name) for name in GROUP_OPTIONS if getattr(formats, name, None)
-        }
-        conflicts = [f"{name}={value!r}" for name, value in in_use.items() if value != "foreach"]
-        if conflicts:
-            raise ValueError(f"differentiable=True cannot go with {', '.join(conflicts)}")
+    def _inherited_keys(self, group: dict[str, Any]) -> dict[str, Any]:
+        """If the group was taken from another optimizer, the options in which that one differs from ours."""
+        theirs = choices.inherited_by(group, self._family).merged()
+        undecided = left_open(left_open(theirs, by=self._core.choices.stated), by=group)
+        options = self._core.driver.options
+        return {name: value for name, value in undecided.items() if value != getattr(options, name)}
 
     def _check_group_params(self, group: dict[str, Any]) -> None:
         if group.get("differentiable"):
             return
-        rule, formats = self._read_group(group)[0], self._step_context().read_formats(group)[0]
+        context = self._context()
+        rule, group_formats = context.rule_and_formats(group)
+        if group_formats.state_bits == 8:
+            check_betas_fit_8_bits(*self._read_group(group, context.options))
         # A frozen parameter may be of any dtype. If it is trained later, that step refuses it.
-        dtypes = {param.dtype for param in group["params"] if param.requires_grad} & set(DTYPES)
-        for dtype in dtypes | {torch.float32}:
-            storage_for(rule, dtype, formats)
+        for dtype in {param.dtype for param in group["params"] if param.requires_grad} & set(DTYPES):
+            storage_for(rule, dtype, group_formats)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -123,10 +129,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         `fused=True` asks for that, as in torch. `zero_grads` needs it, or an infinite gradient would never
         be zeroed. And a `step_in_backward()` block cannot see a scaler, so the next `step()` must refuse it.
         """
-        by_options = bool(self.defaults.get("fused") or self._step_driver.options.zero_grads)
-        return (
-            vars(self).get("_step_supports_amp_scaling", by_options) or self._step_phase.stepped_in_backward
-        )
+        core = self._core
+        by_options = bool(self.defaults.get("fused") or core.driver.options.zero_grads)
+        return vars(self).get("_step_supports_amp_scaling", by_options) or core.block.stepped_in_backward
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:  # torch's constructors and subclasses set it.
@@ -139,12 +144,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         It is None before the first step, and without `max_grad_norm` or `skip_nonfinite`. To measure the
         norm without clipping, pass `max_grad_norm=math.inf`.
         """
-        return self._step_driver.monitor.last_norm(all_params(self))
+        return self._core.driver.monitor.last_norm(all_params(self))
 
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped for non-finite gradients. Reading it waits for the device."""
-        return self._step_driver.monitor.skipped_steps
+        return self._core.driver.monitor.skipped_steps
 
     @property
     def shard_group(self) -> Any:
@@ -152,33 +157,25 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         `max_grad_norm` and `skip_nonfinite` need it under ZeRO, FSDP1 and pipelines, but not for DTensors.
         """
-        return self._step_driver.monitor.shard_group
+        return self._core.driver.options.shard_group
 
     @shard_group.setter
     def shard_group(self, group: Any) -> None:
-        if group is not None:
-            if not torch.distributed.is_available() or not isinstance(group, torch.distributed.ProcessGroup):
-                raise TypeError(f"shard_group must be a torch.distributed process group, not {group!r}")
-            if not self._step_driver.options.needs_norm:
-                raise ValueError("shard_group has no effect without max_grad_norm or skip_nonfinite")
-        self._step_driver.monitor.shard_group = group
+        present = self._core.choices
+        stated = present.stated | read_options({"shard_group": group})
+        self._context().choose(present._replace(stated=stated))
 
     @property
     def ema_decay(self) -> float | None:
-        """The decay of the weight average, or None if the optimizer keeps no average.
-
-        It can be set between steps. A param group's own `ema_decay` key overrules it, unless that key equals
-        the constructor's argument. Behind a wrapper such as Accelerate's, only the key reaches the optimizer.
-        """
-        decay = self._step_driver.ema_decay if hasattr(self, "_step_driver") else None
-        return vars(self).get("ema_decay") if decay is None else decay
+        """The decay of the weight average for param groups without an "ema_decay" key, or None."""
+        return self._core.driver.options.ema_decay
 
     @ema_decay.setter
-    def ema_decay(self, decay: float) -> None:
-        if hasattr(self, "_step_driver") and self._step_driver.ema_decay is not None:
-            self._step_driver.ema_decay = read_ema_decay(decay)
-        else:  # Without the option, the name is free for a subclass that keeps an average of its own.
-            vars(self)["ema_decay"] = decay
+    def ema_decay(self, decay: Any) -> None:
+        # Behind a wrapper such as Accelerate's, an assignment would silently miss the optimizer.
+        raise AttributeError(
+            'ema_decay cannot be assigned. Set the key in each param group: group["ema_decay"] = decay'
+        )
 
     def explain(self) -> list[Route]:
         """For each parameter: its `name`, the `path` that a step would now take for it, and the `reason`.
@@ -189,10 +186,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         """
         if self.defaults.get("differentiable"):
             return [Route(name, "torch", "differentiable=True was asked for") for name in param_names(self)]
-        with torch.no_grad(), self._step_driver.lock:
-            context, params = self._step_context(), all_params(self)
-            request = make_request(context, context.read_groups(), params, tuple(range(len(params))))
-            return self._step_driver.explain(request)
+        with torch.no_grad(), self._core.driver.lock:
+            context, params = self._context(), all_params(self)
+            request = make_request(self, context.read_groups(), params, tuple(range(len(params))))
+            return self._core.driver.explain(request)
 
     def get_master_weights(self) -> list[Tensor]:
         """A copy of every parameter at full precision, fp32 at least, in the order of the param groups.
@@ -202,8 +199,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         Example:
             >>> exact = dict(zip(dict(model.named_parameters()), optimizer.get_master_weights()))
         """
-        is_lent = self._step_phase.inside == averaging.BLOCK
-        return master_weights.export(self._step_context(), averaged=is_lent)
+        is_lent = self._core.block.name == averaging.BLOCK
+        return master_weights.export(self._context(), averaged=is_lent)
 
     def set_master_weights(self, weights: Iterable[Tensor]) -> None:
         """Set every parameter and its master from full-precision weights, in the order of the param groups.
@@ -216,13 +213,14 @@ class FusedOptimizer(torch.optim.Optimizer):
             >>> optimizer = AdamW(model.bfloat16().parameters(), master_weights=True)
             >>> optimizer.set_master_weights(weights)  # The cast has lost nothing.
         """
-        context = self._step_context()
-        context.phase.refuse_inside_block("set_master_weights()")
-        if not any(context.read_formats(group)[0].master_weights for group in self.param_groups):
+        context = self._context()
+        context.core.block.refuse("set_master_weights()")
+        if not any(context.rule_and_formats(group)[1].master_weights for group in self.param_groups):
             raise RuntimeError(
                 "set_master_weights needs master_weights=True, or the extra precision would be lost"
             )
         master_weights.load(context, list(weights))
+        wrappers.remember(context)
 
     def get_averaged_weights(self) -> list[Tensor]:
         """A copy of every parameter's average, fp32 at least, in the order of the param groups.
@@ -233,7 +231,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             >>> averages = dict(zip(dict(model.named_parameters()), optimizer.get_averaged_weights()))
         """
         self._require_average("get_averaged_weights()")
-        return master_weights.export(self._step_context(), averaged=True)
+        return master_weights.export(self._context(), averaged=True)
 
     def averaged_weights(self, model: nn.Module | None = None) -> AbstractContextManager[None]:
         """Within this block the parameters hold their averages. Afterwards they are exactly as before.
@@ -252,11 +250,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._require_average("averaged_weights()")
         if model is not None and not isinstance(model, nn.Module):
             raise TypeError(f"averaged_weights() takes a torch.nn.Module, not a {type(model).__name__}")
-        return averaging.lend_to_model(self._step_context(), model)
+        return averaging.lend_to_model(self._context(), model)
 
     def _require_average(self, action: str) -> None:
-        if self._step_driver.ema_decay is None:
-            raise RuntimeError(f"{action} needs an optimizer that was constructed with ema_decay")
+        context = self._context()
+        has_average = (context.rule_and_formats(group)[1].keeps_average for group in self.param_groups)
+        if context.options.ema_decay is None and not any(has_average):
+            raise RuntimeError(f"{action} needs ema_decay, from the constructor or in some param group")
 
     def step_in_backward(self) -> AbstractContextManager[None]:
         """Within this block, `backward()` uses and frees each gradient soon after it is made.
@@ -277,7 +277,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             >>> with optimizer.step_in_backward():
             ...     loss.backward()
         """
-        return stepping(self._step_context(), run_step_hooks=True)
+        return backward_block(self._context(), run_step_hooks=True)
 
     # A step is only a few launches, so tracing it gains nothing, and would recompile for every new lr.
     @disable_dynamo
@@ -298,26 +298,26 @@ class FusedOptimizer(torch.optim.Optimizer):
             return self._step_during(closure)
         if self.defaults.get("differentiable"):
             return self._torch_step(closure)
-        context, phase = self._step_context(), self._step_phase
-        if phase.inside:
-            phase.refuse_inside_block("step()")
+        context = self._context()
+        block, driver = context.core.block, context.core.driver
+        if block.name:
+            block.refuse("step()")
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         scaled = hasattr(self, "found_inf") or hasattr(self, "grad_scale")
-        if phase.stepped_in_backward:
-            check_step_after_block(context, scaled)
-        groups = context.read_groups()
-        if groups.setups != phase.last_setups or groups.sizes != phase.last_sizes:
-            regrouping.start_regrouped_step(context)
-        scaling = misuse.read_scaling(context) if scaled else NO_SCALING
-        with context.driver.lock:
-            if phase.blank_momentum:
-                master_weights.drop_blank_momentum(context)
-            context.driver.step(make_request(context, groups, all_params(self)), scaling)
-            if phase.last_setups is None:
-                regrouping.finish_regrouped_step(context, groups)
+        with driver.lock:
+            try:
+                if block.stepped_in_backward:
+                    check_step_after_block(context, scaled)
+                scaling = misuse.read_scaling(context) if scaled else NO_SCALING
+                groups = stepping.begin(context)
+            except Exception:
+                stepping.announce_refusal(context)
+                raise
+            driver.step(make_request(self, groups, all_params(self)), scaling)
+            stepping.end(context, groups)
         return loss
 
     def _step_during(self, closure: Callable[[], Any] | None) -> Any:
@@ -326,10 +326,12 @@ class FusedOptimizer(torch.optim.Optimizer):
                 "step(in_backward=True) needs a closure that calls backward(), and cannot go with a "
                 "GradScaler, which fp16 mixed precision uses. Use bf16, or an ordinary step()."
             )
-        with stepping(self._step_context(), run_step_hooks=False), torch.enable_grad():
+        with backward_block(self._context(), run_step_hooks=False), torch.enable_grad():
             return closure()
 
     def _torch_step(self, closure: Callable[[], Any] | None) -> Any:
+        for group in self.param_groups:  # An option may have been written into a group since.
+            check_group(group, self._core.driver.options, self._read_group)
         step: Any = self._torch_class.step
         while getattr(step, "hooked", False):  # Skip torch's wrapper: ours has already run the step hooks.
             step = step.__wrapped__
@@ -339,46 +341,43 @@ class FusedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The state and the param groups, in torch's layout. Masters and averages are in the state.
 
-        The constructor's added options are not saved: pass them again to the optimizer that loads it.
+        The dict's `_metadata` attribute records the added options, and `torch.save` keeps it.
 
         Example:
             >>> torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "run.pt")
         """
-        self._step_phase.refuse_inside_block("state_dict()", only=averaging.BLOCK)
-        regrouping.convert_waiting_state(self._step_context())
-        partial_load.record_versions(self._step_context())
-        return super().state_dict()
+        context = self._context()
+        context.core.block.refuse("state_dict()", only_inside=averaging.BLOCK)
+        formats.follow_changes(context)
+        distributed.note_versions(context)
+        records: list[Record] = []
+
+        def finish(_: Any, state_dict: dict[str, Any]) -> None:
+            for group in state_dict["param_groups"]:
+                group.update(saving.numpy_scalars_as_numbers(group) | self._plain_values(group))
+            records.append(saving.make_record(context, state_dict))
+
+        with self.register_state_dict_post_hook(finish, prepend=True):  # The user's hooks see the result.
+            return with_record(super().state_dict(), records[0])
 
     @disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a checkpoint of this optimizer, or of its `torch.optim` counterpart.
+        """Load a checkpoint of this optimizer, or of its `torch.optim` counterpart, and continue its run.
 
-        The state is converted to this optimizer's formats. The hyperparameters come from the checkpoint,
-        while the added options, and flags such as `fused`, stay as they are. A checkpoint that does not fit
-        raises ValueError and changes nothing. For another library's checkpoint, see `convert_state_dict`.
+        The hyperparameters come from the checkpoint. So does each added option that this optimizer was not
+        given. One that it was given wins, and the state is converted to suit. `backend`, `zero_grads`,
+        `shard_group` and flags such as `fused` always stay as they are.
+
+        The state is copied. A checkpoint that does not fit raises ValueError and changes nothing. For
+        another library's checkpoint, see `convert_state_dict`.
 
         Example:
             >>> optimizer.load_state_dict(torch.load("run.pt")["optimizer"])
         """
-        self._step_phase.refuse_inside_block("load_state_dict()")
-        if not hasattr(state_dict, "copy"):  # torch would fail on that before any hook could check it.
-            check_is_dict(state_dict)
-        held_back: list[tuple[Tensor, State]] = []
-
-        def check(_: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
-            for_torch, converted = checkpoint.accept(self._step_context(), state_dict)
-            held_back.extend(converted)
-            return for_torch
-
-        # Our hooks run last before the load and first after it, so the user's hooks see whole checkpoints.
-        with (
-            self._step_driver.lock,
-            self.register_load_state_dict_pre_hook(check),
-            self.register_load_state_dict_post_hook(
-                lambda _: checkpoint.install(self._step_context(), held_back), True
-            ),
-        ):
-            super().load_state_dict(state_dict)
+        context = self._context()
+        context.core.block.refuse("load_state_dict()")
+        checkpoint.load(context, state_dict, super().load_state_dict)
+        wrappers.remember(context)
 
     def __repr__(self) -> str:
         """torch's description, with a line for the added options if any is in force."""
@@ -387,43 +386,22 @@ class FusedOptimizer(torch.optim.Optimizer):
         return f"{described.removesuffix(')')}Added options: {options}\n)" if options else described
 
     def __getstate__(self) -> dict[str, Any]:
-        self._step_phase.refuse_inside_block("Copying or pickling the optimizer", only=averaging.BLOCK)
-        regrouping.convert_waiting_state(self._step_context())
-        driver = self._step_driver
-        own: dict[str, Any] = {
-            "options": driver.options.by_name(),
-            "ema_decay": driver.ema_decay,
-            "skipped_steps": self.skipped_steps,
-        }
-        if self.shard_group is not None:
-            own["shard_group"] = _SharedGroup(self.shard_group)
-        return {**super().__getstate__(), _PICKLE_KEY: own}
+        self._core.block.refuse("Copying or pickling the optimizer", only_inside=averaging.BLOCK)
+        formats.follow_changes(self._context())
+        return {**super().__getstate__(), _PICKLE_KEY: self._core.for_pickle()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         own = state.get(_PICKLE_KEY)  # Absent when `load_state_dict` is the caller.
         super().__setstate__({key: value for key, value in state.items() if key != _PICKLE_KEY})
         if own is not None:
-            self._step_driver = driver = self._driver_class(Options.named(**own["options"]))
-            self._step_phase = Phase(groups=len(self.param_groups))
-            self.shard_group = own["shard_group"].group if "shard_group" in own else None
-            driver.ema_decay = own.get("ema_decay", driver.ema_decay)  # Older pickles have only the option.
-            driver.monitor.skipped_before = own["skipped_steps"]
-            regrouping.record_formats(self._step_context())
+            own = own if "stated" in own else old_pickles.migrated(own, len(self.param_groups))
+            self._core = restore_core(own, self._driver_class)
+        if own is not None or "_core" in state or "_step_driver" in state:
+            context = self._context()
+            context.choose(context.core.choices)
+            formats.record_as_they_are(context)
 
 
 def added_options(ours: FusedOptimizer) -> dict[str, Any]:
     """The added options that differ from their defaults, for `repr` and for the launcher's report."""
-    return ours._step_context().options_in_force()
-
-
-class _SharedGroup:
-    """Lets a deep copy of an optimizer share its process group, which cannot be copied."""
-
-    def __init__(self, group: Any) -> None:
-        self.group = group
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_SharedGroup":
-        return self
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("An optimizer with a shard_group cannot be pickled: save its state_dict() instead")
+    return ours._core.driver.options.in_use()

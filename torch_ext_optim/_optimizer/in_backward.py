@@ -18,7 +18,7 @@ from .._tensors.memory_layout import is_addressable
 from .._tensors.overlap import address_reader, overlapping_runs
 from .._tensors.unwrap import is_dtensor, local
 from .._torch_private import add_gradient_hook, as_one_step, disable_dynamo, gradient_hooks, version_of
-from . import master_weights, misuse, regrouping, requests
+from . import misuse, requests, stepping
 from .context import Context
 
 BLOCK = "step_in_backward"
@@ -26,12 +26,12 @@ BUCKET_BYTES = 16 << 20
 
 
 @contextmanager
-def stepping(context: Context, run_step_hooks: bool) -> Iterator[None]:
+def backward_block(context: Context, run_step_hooks: bool) -> Iterator[None]:
     """The block of `step_in_backward()`. Inside `step()`, torch runs the step hooks itself."""
-    optimizer, phase = context.optimizer, context.phase
-    phase.refuse_inside_block(f"{BLOCK}()")
+    optimizer, block = context.optimizer, context.core.block
+    block.refuse(f"{BLOCK}()")
     for name in misuse.NEED_ALL_GRADIENTS:
-        if getattr(context.driver.options, name):
+        if getattr(context.options, name):
             raise RuntimeError(
                 f"{BLOCK}() cannot go with {name}, which needs all gradients before the first update. "
                 "Use max_grad_value, or an ordinary step()."
@@ -50,15 +50,15 @@ def stepping(context: Context, run_step_hooks: bool) -> Iterator[None]:
                     "of them could use its gradient. Give it to one optimizer, or use an ordinary step()."
                 )
             stack.enter_context(add_gradient_hook(param, buckets))
-        stack.callback(setattr, phase, "inside", None)
-        phase.inside, phase.stepped_in_backward = BLOCK, True
+        stack.callback(setattr, block, "name", None)
+        block.name, block.stepped_in_backward = BLOCK, True
         yield
         buckets.finish()
 
 
 def check_step_after_block(context: Context, scaled: bool) -> None:
     """Call from the first `step()` after a block. With no gradients left, the loop meant to step here."""
-    context.phase.stepped_in_backward = False
+    context.core.block.stepped_in_backward = False
     if any(param.grad is not None for param in requests.all_params(context.optimizer)):
         return
     if scaled:
@@ -66,7 +66,7 @@ def check_step_after_block(context: Context, scaled: bool) -> None:
             f"{BLOCK}() cannot go with a GradScaler, which needs all gradients before the first update. "
             "The last block stepped on scaled gradients. Use bf16 with no scaler, or an ordinary step()."
         )
-    context.phase.warn_once(
+    context.core.warn_once(
         f"step() found no gradients, because {BLOCK}() has already used and freed them. So gradient "
         "clipping before this step() does nothing, and every block is a whole step, even in a loop that "
         "accumulates. Remove this step() and the clipping, and open the block only for the last micro-batch."
@@ -139,17 +139,19 @@ class Buckets:
         for param in left:
             self._refuse_second_step(param)
         self._step(left)
-        if self._context.phase.last_setups is None:
-            regrouping.finish_regrouped_step(self._context, self._read_groups())
+        stepping.end(self._context, self._read_groups())
 
     def name_of(self, param: Tensor) -> str:
         return requests.param_names(self._context.optimizer)[self._positions[id(param)][0]]
 
     def _read_groups(self) -> Groups:
         if self._groups is None:
-            self._groups, phase = self._context.read_groups(), self._context.phase
-            if self._groups.setups != phase.last_setups or self._groups.sizes != phase.last_sizes:
-                regrouping.start_regrouped_step(self._context)
+            try:
+                with self._context.core.driver.lock:
+                    self._groups = stepping.begin(self._context)
+            except Exception:
+                stepping.announce_refusal(self._context)
+                raise
         return self._groups
 
     def _ranks_that_share_work(self, param: Tensor) -> int:
@@ -170,12 +172,10 @@ class Buckets:
     def _step(self, params: list[Tensor]) -> None:
         context = self._context
         positions = tuple(sorted({position for param in params for position in self._positions[id(param)]}))
-        with context.driver.lock:
-            if context.phase.blank_momentum:
-                master_weights.drop_blank_momentum(context)
-            request = requests.make_request(context, self._read_groups(), self._params, positions)
+        with context.core.driver.lock:
+            request = requests.make_request(context.optimizer, self._read_groups(), self._params, positions)
             # `zero_grads` must not act, since a gradient may be a view of one that backward still needs.
-            context.driver.step(request, keep_grads=True)
+            context.core.driver.step(request, keep_grads=True)
         for param in params:
             self._stepped.add(id(param))
             self._edits.forget(param)
@@ -214,7 +214,7 @@ def _ids_that_must_wait(context: Context, params: list[Tensor]) -> set[int]:
     if misuse.in_process_group():
         plain = {id(param) for param in params if param.requires_grad and not is_dtensor(param)}
         if plain - waiting:
-            context.phase.warn_once(
+            context.core.warn_once(
                 f"In a distributed run, {BLOCK}() frees only the gradients of DTensors early, as under "
                 "FSDP2. Others may have yet to be reduced, so they are stepped when the block ends."
             )

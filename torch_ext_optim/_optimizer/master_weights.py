@@ -10,12 +10,12 @@ from .._rules.base import TensorMismatch
 from .._state.completion import apply_changes, missing_slots
 from .._state.counts import usable_count
 from .._state.formats import halfway
-from .._state.masters import full_weight, stray_masters
+from .._state.masters import full_weight, idle_masters
 from .._state.parameter import check_like_param
 from .._state.slots import AVERAGE, COUNT, State, Storage
 from .._tensors.unwrap import local
 from .context import Context
-from .regrouping import convert_waiting_state
+from .formats import follow_changes
 from .requests import param_names
 
 
@@ -41,7 +41,7 @@ def load(context: Context, weights: list[Tensor]) -> None:
             check_like_param("the weight", weight, param)
         except TensorMismatch as mismatch:
             raise ValueError(f"Cannot set {name}: {mismatch}") from None
-    convert_waiting_state(context)
+    follow_changes(context)
 
     # `torch.distributed.checkpoint` takes an optimizer that has any state to have all of it, and loads only
     # the keys that it finds. So the first master brings the whole state of every trained parameter with it.
@@ -52,7 +52,7 @@ def load(context: Context, weights: list[Tensor]) -> None:
             for param, storage in stored
             if storage.weight_slots or (is_first and param.requires_grad)
         ]
-    context.phase.blank_momentum |= is_first
+    context.core.blank_momentum |= is_first
     for param, changes in additions:
         optimizer.state[param] = apply_changes(optimizer.state.get(param, {}), changes)
     for (param, storage), weight in zip(stored, weights):
@@ -60,11 +60,11 @@ def load(context: Context, weights: list[Tensor]) -> None:
 
 
 def drop_blank_momentum(context: Context) -> None:
-    """Call before the first step after `load` made the state, in case dampening has been set in between.
+    """Call before the first step after `load` made the state.
 
     SGD leaves its first gradient undampened only if it finds no momentum buffer.
     """
-    context.phase.blank_momentum = False
+    context.core.blank_momentum = False
     for param, storage in context.params_with_storage():
         state = context.optimizer.state.get(param, {})
         for slot in storage.state_slots if storage.rule.first_step_differs else ():
@@ -79,7 +79,7 @@ def _state_to_add(param: Tensor, state: State, storage: Storage, is_first: bool)
     if not needs_all or (storage.saves_count and COUNT in state):
         lacking = [slot for slot in storage.weight_slots if state.get(slot.key) is None]
         return {slot.key: torch.zeros_like(param, dtype=slot.dtype) for slot in lacking}
-    if storage.rule.first_step_differs:  # A buffer of zeros would dampen the first gradient.
+    if storage.rule.first_step_differs and not is_first:  # A buffer of zeros would dampen the first gradient.
         storage = replace(storage, state_slots=())
     if not param.requires_grad:  # A frozen parameter needs no average.
         storage = replace(storage, output_slots=())
@@ -95,7 +95,7 @@ def _set_weight(param: Tensor, weight: Tensor, state: State, storage: Storage) -
         # An average that still equals the old weight has not begun to move, so it starts from the new one.
         if torch.allclose(average, old_weight, rtol=0, atol=0, equal_nan=True):
             average.copy_(local(weight).to(torch.float32 if storage.weight_slots else param.dtype))
-    apply_changes(state, dict.fromkeys(stray_masters(param, state, storage)))
+    apply_changes(state, dict.fromkeys(idle_masters(state, storage)))
     if not storage.weight_slots:
         param.copy_(weight)
         return

@@ -11,11 +11,14 @@ from .requests import all_params
 
 # The options that can decide nothing until every gradient is known.
 NEED_ALL_GRADIENTS = ("max_grad_norm", "skip_nonfinite")
-_ACTS_ON = {"master_weights": (torch.bfloat16, torch.float16), "stochastic_rounding": (torch.bfloat16,)}
 
 
 def in_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def has_other_ranks() -> bool:
+    return in_process_group() and dist.get_world_size() > 1
 
 
 def read_scaling(context: Context) -> Scaling:
@@ -33,77 +36,59 @@ def read_scaling(context: Context) -> Scaling:
     return NO_SCALING if scale is None and found_inf is None else Scaling(scale, found_inf)
 
 
-def warn_of_ineffective_options(context: Context) -> None:
+def check_options_can_act(context: Context) -> None:
     """Call before the first step, and again when the param groups or their formats change.
 
     The constructor would be too early, because a model may be cast or sharded after its optimizer is built.
     """
     _warn_if_norm_is_partial(context)
     _warn_if_weight_format_is_unused(context)
-    _warn_if_small_updates_are_lost(context)
     if in_process_group():
         _warn_if_fsdp1_cannot_save(context)
 
 
 def _holds_part_of_the_model(context: Context) -> bool:
     """Whether other ranks hold other parameters, as plain tensors."""
-    if not in_process_group() or dist.get_world_size() == 1:
+    if not has_other_ranks():
         return False
-    if (shard_group := context.driver.monitor.shard_group) is not None:
+    if (shard_group := context.options.shard_group) is not None:
         return dist.get_world_size(shard_group) > 1
     return any(map(is_sharded_by_fsdp1, all_params(context.optimizer)))
 
 
 def _warn_if_norm_is_partial(context: Context) -> None:
     """These are no errors: the user may have removed param groups for good, and FSDP1 may be replicating."""
-    phase, options, visible = context.phase, context.driver.options, len(context.optimizer.param_groups)
+    core, options, visible = context.core, context.options, len(context.optimizer.param_groups)
     if not options.needs_norm:
         return
     names = " and ".join(name for name in NEED_ALL_GRADIENTS if getattr(options, name))
-    if visible < phase.groups:
-        phase.warn_once(
-            f"{names} can see only {visible} of the optimizer's {phase.groups} param groups. If a wrapper "
-            "steps them one at a time, as DeepSpeed's ZeRO does, each is measured alone: use the wrapper's "
+    if visible < core.groups_added:
+        core.warn_once(
+            f"{names} can see only {visible} of the optimizer's {core.groups_added} param groups. If a "
+            "wrapper steps them one at a time, as DeepSpeed's ZeRO does, each is measured alone: use its "
             "own clipping and skipping."
         )
-    if context.driver.monitor.shard_group is None and _holds_part_of_the_model(context):
-        phase.warn_once(
+    if context.options.shard_group is None and _holds_part_of_the_model(context):
+        core.warn_once(
             f"Under FSDP1, {names} can see only this rank's shards, so each rank decides alone. Pass "
             "shard_group, or use the model's own clip_grad_norm_."
         )
 
 
 def _warn_if_weight_format_is_unused(context: Context) -> None:
+    """The results are right, but the user expects a saving of memory."""
     groups = context.optimizer.param_groups
-    for name, suited in _ACTS_ON.items():
-        by_default = getattr(context.driver.options, name)
-        params = (param for group in groups if group.get(name, by_default) for param in group["params"])
+    for name in ("master_weights", "stochastic_rounding"):
+        stated = context.core.choices.stated.get(name)
+        params = (param for group in groups if group.get(name, stated) for param in group["params"])
         trained = {param.dtype for param in params if param.requires_grad or param.grad is not None}
         if trained and trained <= {torch.float32, torch.float64, torch.complex64, torch.complex128}:
-            context.phase.warn_once(
-                f"{name}=True has no effect and saves no memory: it acts on {' and '.join(map(str, suited))} "
-                f"parameters, and these are {' and '.join(sorted(map(str, trained)))}. Cast the model with "
-                "model.bfloat16(), or load it with dtype=torch.bfloat16. Autocast, and a trainer's "
-                "bf16=True, leave the weights as they are."
+            context.core.warn_once(
+                f"{name}=True has no effect and saves no memory: it acts on bf16 and fp16 parameters, and "
+                f"these are {' and '.join(sorted(map(str, trained)))}. Cast the model with model.bfloat16(), "
+                "or load it with dtype=torch.bfloat16. Autocast does not narrow the weights. Under FSDP, a "
+                "trainer's bf16=True even widens them to fp32, so leave that off."
             )
-
-
-def _warn_if_small_updates_are_lost(context: Context) -> None:
-    """Small state suggests a low-memory recipe, of which the format of the weights is the other half."""
-    for group in context.optimizer.param_groups:
-        formats = context.read_formats(group)[0]
-        has_plain_weights = not (formats.master_weights or formats.stochastic_rounding)
-        if formats.state_bits not in (8, 16) or not has_plain_weights or "stochastic_rounding" in group:
-            continue
-        trained = (param for param in group["params"] if param.requires_grad or param.grad is not None)
-        if any(param.dtype is torch.bfloat16 for param in trained):
-            context.phase.warn_once(
-                "state_bits makes only the state smaller. These bf16 weights are still rounded to the "
-                "nearest, so small updates are lost, and at a low lr most weights never move. Pass "
-                "stochastic_rounding=True, which takes no memory, or master_weights=True. To go on as you "
-                'are, set "stochastic_rounding": False in the param group.'
-            )
-            return
 
 
 def _warn_if_fsdp1_cannot_save(context: Context) -> None:
@@ -121,7 +106,7 @@ def _warn_if_fsdp1_cannot_save(context: Context) -> None:
             slots = {slot.key: slot.dtype or param.dtype for slot in storage.slots}
             unit_slots = first_slots.setdefault(param.untyped_storage().data_ptr(), slots)
             if len(set(slots.values())) > 1 or slots != unit_slots:
-                context.phase.warn_once(
+                context.core.warn_once(
                     "FSDP1 with use_orig_params=True will be unable to save this optimizer's state: it "
                     "needs the same state tensors, all of one dtype, for every parameter of a unit. Use "
                     "FSDP2 or use_orig_params=False. Or choose formats whose state has one dtype, such as "

@@ -13,7 +13,6 @@ from .._backends.interface import picker
 from .._state.completion import apply_changes
 from .._state.slots import State
 from .._step.request import Groups, Request
-from .context import Context
 
 _get_grad = attrgetter("grad")
 
@@ -38,13 +37,12 @@ def param_names(optimizer: Optimizer) -> list[str]:
 
 
 def make_request(
-    context: Context, groups: Groups, everyone: list[Tensor], positions: tuple[int, ...] | None = None
+    optimizer: Optimizer, groups: Groups, everyone: list[Tensor], positions: tuple[int, ...] | None = None
 ) -> Request:
     """The request for the parameters at `positions`, or by default for all that have a gradient.
 
     `everyone` is `all_params(optimizer)`, which a caller that makes many requests needs to list only once.
     """
-    optimizer = context.optimizer
     params = everyone if positions is None else picker(positions)(everyone)
     grads = list(map(_get_grad, params))
     if positions is None and not all(map(is_not, grads, repeat(None))):
@@ -65,8 +63,6 @@ def make_request(
 
     def adopt(position: int, changes: State) -> None:
         apply_changes(state.setdefault(everyone[position], {}), changes)
-        if context.coming_formats:
-            context.record_coming_formats(everyone[position])
 
     chosen = range(len(everyone)) if positions is None else positions
-    return Request(groups, everyone, chosen, params, grads, states, describe, adopt, context.format_changes)
+    return Request(groups, everyone, chosen, params, grads, states, describe, adopt)

@@ -14,12 +14,12 @@ We compute the same value with the corrections moved into two scalars, which sav
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .base import Hyper, Inputs, ListOps, Rule, Scalar, TensorMismatch, read_scalar
+from .base import Hyper, Inputs, ListOps, Rule, Scalar, TensorMismatch, is_set, read_scalar
 
 STATE_KEYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _REQUIRED_KEYS = ("step", "exp_avg", "exp_avg_sq")
@@ -33,7 +33,7 @@ class AdamRule(Rule):
     c_file = "rules/adam.h"
     sparse_refusal = "Adam does not support sparse gradients, please consider SparseAdam instead"
     state_keys = STATE_KEYS
-    group_defaults: ClassVar = {"amsgrad": False, "maximize": False, "decoupled_weight_decay": False}
+    optional_in_checkpoints = ("amsgrad", "maximize", "decoupled_weight_decay")
     counts_steps = True
 
     def __init__(self, amsgrad: bool, eps_hat: bool) -> None:
@@ -116,13 +116,29 @@ def _read_beta(index: int, value: Any) -> Scalar:
 
 def read_group(group: Mapping[str, Any], eps_hat: bool) -> tuple[Rule, Hyper]:
     """The variant and the hyperparameters that a param group asks for at this step."""
-    lr, weight_decay, eps, (beta1, beta2) = group["lr"], group["weight_decay"], group["eps"], group["betas"]
+    lr, weight_decay, eps, betas = group["lr"], group["weight_decay"], group["eps"], group["betas"]
+    try:
+        beta1, beta2 = betas
+    except (TypeError, ValueError):
+        raise ValueError(f"betas must be two numbers, such as (0.9, 0.999), not {betas!r}") from None
     # This runs for every group on every step, and mostly finds nothing to convert or refuse.
     all_floats = type(lr) is type(weight_decay) is type(eps) is type(beta1) is type(beta2) is float
     if not (all_floats and 0 <= beta1 < 1 and 0 <= beta2 < 1):
         beta1, beta2 = _read_beta(0, beta1), _read_beta(1, beta2)
         lr, eps = read_scalar("lr", lr), read_scalar("eps", eps)
         weight_decay = read_scalar("weight_decay", weight_decay)
-    decoupled, maximize = 1.0 if group["decoupled_weight_decay"] else 0.0, 1.0 if group["maximize"] else 0.0
+    decoupled = 1.0 if is_set(group, "decoupled_weight_decay") else 0.0
+    maximize = 1.0 if is_set(group, "maximize") else 0.0
     hyper = Hyper(lr, weight_decay, decoupled, maximize, (beta1, beta2, eps, 1.0 if eps_hat else 0.0))
-    return _VARIANTS[bool(group["amsgrad"]), eps_hat], hyper
+    return _VARIANTS[is_set(group, "amsgrad"), eps_hat], hyper
+
+
+def check_betas_fit_8_bits(rule: Rule, hyper: Hyper) -> None:
+    """The 8-bit word holds m only up to 31.5 * sqrt(v). Refuse betas whose steady moments pass that."""
+    beta1, beta2 = hyper.own[:2]
+    can_read = isinstance(rule, AdamRule) and isinstance(beta1, float) and isinstance(beta2, float)
+    if can_read and 1 - beta1 > 1024 * (1 - beta2) * (1 + beta1):
+        raise TensorMismatch(
+            f"state_bits=8 cannot hold the moments of betas=({beta1}, {beta2}), since beta2 is too near 1 "
+            "beside beta1. Use state_bits=16"
+        )

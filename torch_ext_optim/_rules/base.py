@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._matrices.recipe import Recipe
+from .._options import read_flag
 from .._tensors.unwrap import whole
 from .._torch_private import ops_are_intercepted
 from .list_ops import ListOps, Scalar, Tensors
@@ -26,6 +27,10 @@ class Hyper(NamedTuple):
     maximize: float
     own: tuple[Scalar, ...]  # The rule's own: at most four, in the order that its kernels take them.
     ema_decay: float = 0.0  # Unused where no average is kept.
+
+    def with_ema_decay(self, decay: float) -> "Hyper":
+        """A step calls this for every group, and `_replace` takes three times as long."""
+        return Hyper(self.lr, self.weight_decay, self.decoupled, self.maximize, self.own, decay)
 
 
 class Inputs(NamedTuple):
@@ -46,9 +51,9 @@ class Rule(ABC):
     c_file: ClassVar[str | None] = None  # The same formula in C, if there is one. See `_backends/native/c/`.
     sparse_refusal: ClassVar[str | None] = None
     state_keys: ClassVar[tuple[str, ...]]  # The state keys of all its variants.
-    # Values for the group keys that a checkpoint may lack, as torch's old ones do.
-    group_defaults: ClassVar[Mapping[str, Any]] = {}
-    # Group keys that describe the model, and not the run. Loading a checkpoint leaves them as they are.
+    # The group keys that a checkpoint may lack, as torch's old ones do. The optimizer then keeps its own.
+    optional_in_checkpoints: ClassVar[tuple[str, ...]] = ()
+    # Group keys that describe the model, and not the run. A checkpoint gives only those left out.
     layout_keys: ClassVar[tuple[str, ...]] = ()
 
     states: tuple[str, ...]  # The keys of its state tensors, which are shaped like the parameter.
@@ -114,6 +119,12 @@ def read_scalar(name: str, value: Any) -> Scalar:
     if not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number or a 1-element tensor, not {value!r}")
     return float(value)
+
+
+def is_set(group: Mapping[str, Any], name: str) -> bool:
+    """A flag's value. Text such as "false" is refused, where Python would take it for true."""
+    value = group[name]
+    return value is True or (bool(value) and read_flag(name, value))
 
 
 def may_read(value: Tensor) -> bool:

@@ -14,12 +14,12 @@ Nesterov's variant looks ahead. In place of b it takes g + momentum * b, and lik
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .base import Hyper, Inputs, ListOps, Rule, TensorMismatch, is_zero, read_scalar
+from .base import Hyper, Inputs, ListOps, Rule, TensorMismatch, is_set, is_zero, read_scalar
 
 # `lr_in_momentum` has a key of its own, so that no checkpoint can be read with the wrong meaning.
 STATE_KEYS = _BUFFER, _VELOCITY = ("momentum_buffer", "velocity")
@@ -32,7 +32,7 @@ class SGDRule(Rule):
     kernel = "torch_ext_optim.triton_kernels.rules.sgd"
     c_file = "rules/sgd.h"
     state_keys = STATE_KEYS
-    group_defaults: ClassVar = {"maximize": False, "nesterov": False}
+    optional_in_checkpoints = ("maximize", "nesterov")
 
     def __init__(self, *states: str, dampened: bool = False) -> None:
         self.states = states
@@ -104,8 +104,8 @@ def read_group(group: Mapping[str, Any], lr_in_momentum: bool) -> tuple[Rule, Hy
         read_scalar("lr", group["lr"]),
         read_scalar("weight_decay", group["weight_decay"]),
         0.0,
-        1.0 if group["maximize"] else 0.0,
-        (momentum, dampening, 1.0 if group["nesterov"] else 0.0, 1.0 if lr_in_momentum else 0.0),
+        1.0 if is_set(group, "maximize") else 0.0,
+        (momentum, dampening, 1.0 if is_set(group, "nesterov") else 0.0, 1.0 if lr_in_momentum else 0.0),
     )
     if lr_in_momentum and not is_zero(dampening):
         raise ValueError("lr_in_momentum=True has no dampening: its rule is v = momentum * v - lr * grad")

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._rules.base import TensorMismatch
 from .._tensors.unwrap import local
-from .counts import usable_count
-from .formats import Slot, halfway
-from .masters import full_weight, stray_masters
+from .counts import is_shared, usable_count
+from .formats import Slot
+from .masters import full_weight, idle_masters
 from .packed_moments import PACKED_MOMENTS
 from .slots import AVERAGE, COUNT, State, Storage
 
@@ -24,7 +25,7 @@ def needed_changes(state: State, param: Tensor, storage: Storage, count_device: 
         count = usable_count(state.get(COUNT), storage, count_device)
         changes = {} if count is state.get(COUNT) else {COUNT: count}
     changes |= missing_slots(state, param, storage)
-    return changes | dict.fromkeys(stray_masters(param, state, storage)) if state else changes
+    return changes | dict.fromkeys(idle_masters(state, storage)) if state else changes
 
 
 def missing_slots(state: Mapping[str, Any], param: Tensor, storage: Storage) -> State:
@@ -40,6 +41,8 @@ def missing_slots(state: Mapping[str, Any], param: Tensor, storage: Storage) -> 
             dense = torch.empty_like(param, dtype=slot.dtype or value.dtype)
             changes[slot.key] = dense.copy_(value.to_dense())
         elif slot.dtype not in (None, value.dtype):
+            if is_shared(value):  # The other processes would go on with the old tensor.
+                raise TensorMismatch(f"its shared {slot.key} is {value.dtype}, and must be {slot.dtype}")
             changes[slot.key] = value.to(slot.dtype)
     return changes
 
@@ -54,8 +57,8 @@ def recoded_moments(state: Mapping[str, Any], param: Tensor, storage: Storage) -
         return tensor
 
     if storage.state_format is PACKED_MOMENTS and state.get(keys[0]) is not None:
-        moments = [local(state[key]).to(torch.float32, copy=True) for key in keys]
-        return {packed.key: stored(packed, *PACKED_MOMENTS.encode(moments, halfway)), **dict.fromkeys(keys)}
+        words = PACKED_MOMENTS.nearest(*(local(state[key]) for key in keys))
+        return {packed.key: stored(packed, words), **dict.fromkeys(keys)}
     if storage.state_format is not PACKED_MOMENTS and state.get(packed.key) is not None:
         moments = PACKED_MOMENTS.decode([packed.bits(local(state[packed.key]))])
         slots = storage.state_slots

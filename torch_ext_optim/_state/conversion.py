@@ -8,6 +8,7 @@ from .._tensors.dtypes import at_least_fp32
 from .._tensors.unwrap import local
 from .completion import recoded_moments
 from .counts import count_dtype, is_shared
+from .masters import idle_masters, master_to_take_over
 from .parameter import check_saved
 from .slots import AVERAGE, COUNT, State, Storage
 
@@ -25,12 +26,14 @@ def state_dtypes(param: Tensor, storage: Storage, formats: Formats) -> dict[str,
 def format_changes(state: State, param: Tensor, storage: Storage, old: Formats, new: Formats) -> State:
     """The changes that turn state which was kept under `old` into what loading it under `new` would give.
 
-    None removes a key. Masters are left to the caller, who must warn if they are lost.
+    None removes a key.
     """
     check_saved(state, param, storage)
     changes: State = {AVERAGE: None} if old.keeps_average and not new.keeps_average else {}
     if old._replace(keeps_average=new.keeps_average) == new:
         return changes
+    if old.master_weights and not new.master_weights and not master_to_take_over(param, state, storage):
+        changes |= dict.fromkeys(idle_masters(state, storage))
     with torch.inference_mode(False), torch.no_grad():  # An inference tensor could never be stepped.
         changes |= recoded_moments(state, param, storage)
         for key, dtype in state_dtypes(param, storage, new).items():
@@ -38,6 +41,8 @@ def format_changes(state: State, param: Tensor, storage: Storage, old: Formats, 
             if value is not None and key not in changes and value.dtype is not dtype:
                 changes[key] = value.to(dtype)
         count, dtype = state.get(COUNT), count_dtype(storage, param.device)
-        if isinstance(count, Tensor) and count.dtype is not dtype and not is_shared(count):
+        if not storage.saves_count and getattr(count, "dtype", None) is torch.float64:
+            changes[COUNT] = None  # It served only the noise.
+        elif isinstance(count, Tensor) and count.dtype is not dtype and not is_shared(count):
             changes[COUNT] = local(count).to(dtype)
     return changes

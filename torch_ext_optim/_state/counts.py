@@ -12,9 +12,9 @@ from .._tensors.unwrap import local
 from .slots import Storage
 
 
-def is_shared(count: Any) -> bool:
-    """Whether the count is in shared memory. Other processes may advance it, so it must never be replaced."""
-    return isinstance(count, Tensor) and count.is_cpu and is_addressable(count) and count.is_shared()
+def is_shared(value: Any) -> bool:
+    """Whether this state is in shared memory. Other processes use it, so it must never be replaced."""
+    return isinstance(value, Tensor) and value.is_cpu and is_addressable(value) and value.is_shared()
 
 
 def count_dtype(storage: Storage, device: torch.device) -> torch.dtype:
@@ -30,7 +30,8 @@ def usable_count(count: Any, storage: Storage, device: torch.device) -> Tensor:
     if not isinstance(count, Tensor):
         return torch.full((), float(count or 0), dtype=dtype, device=device)
     count = local(count)
-    too_narrow = storage.stochastic and count.itemsize < 8
+    # The default takes a count as it is given. Where fp32 stops, the gradients still vary the noise.
+    too_narrow = storage.stochastic and not storage.rounds_by_default and count.itemsize < 8
     if too_narrow and is_shared(count):
         raise TensorMismatch(f"its shared step count is {count.dtype}, and stochastic rounding needs 64 bits")
     if count.is_cpu and device.type != "cpu" and is_addressable(count):

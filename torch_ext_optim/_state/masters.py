@@ -40,22 +40,13 @@ def full_weight(param: Tensor, state: Mapping[str, Any], storage: Storage) -> Te
     return weight
 
 
-def stray_masters(param: Tensor, state: Mapping[str, Any], storage: Storage) -> dict[str, bool]:
-    """Masters in the state that no step will update, since the dtype or the options have changed.
-
-    The result says for each key whether the parameter is now wide enough to take over that master's bits.
-    """
-    usable = _usable_master(param, state, storage)
-    return {
-        slot.key: dtype is usable
-        for dtype, slot in MASTER_SLOTS.items()
-        if state.get(slot.key) is not None and slot not in storage.weight_slots
-    }
+def idle_masters(state: Mapping[str, Any], storage: Storage) -> list[str]:
+    """The keys of masters in the state that no step will update, since the dtype or the options changed."""
+    idle_slots = (slot for slot in MASTER_SLOTS.values() if slot not in storage.weight_slots)
+    return [slot.key for slot in idle_slots if state.get(slot.key) is not None]
 
 
-def lost_master_warning(name: str, param: Tensor) -> str:
-    return (
-        f"Saved master weights are dropped, first that of {name}, so training goes on from the rounded "
-        f"weights. To keep them, pass master_weights=True and the dtype that was trained, or make the "
-        f"parameters fp32. This one is {param.dtype}."
-    )
+def master_to_take_over(param: Tensor, state: Mapping[str, Any], storage: Storage) -> str | None:
+    """The key of an idle master whose bits the parameter can hold itself, because it has been cast up."""
+    dtype = _usable_master(param, state, storage)
+    return None if dtype is None or storage.weight_slots else MASTER_SLOTS[dtype].key

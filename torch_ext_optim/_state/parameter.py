@@ -15,6 +15,7 @@ from .._tensors.dtypes import DTYPES
 from .._tensors.memory_layout import is_addressable, is_dense, repeats_elements, same_order
 from .._tensors.unwrap import is_dtensor, unwrap, unwrap_grad
 from .formats import Slot
+from .masters import idle_masters, master_to_take_over
 from .packed_moments import PACKED_MOMENTS
 from .slots import COUNT, GRAD, WEIGHT, Storage
 
@@ -79,6 +80,11 @@ def checked_tensors(
         raise TensorMismatch(storage.rule.sparse_refusal)
     storage.rule.check_param(param)
     check_saved(state, param, storage)
+    if (idle := idle_masters(state, storage)) and not master_to_take_over(param, state, storage):
+        raise TensorMismatch(
+            f"this step would lose its {idle[0]}, which needs master_weights=True and the dtype that was "
+            "trained. To cast such a model, call get_master_weights() before and set_master_weights() after"
+        )
     if grad is not None:
         check_like_param(GRAD, grad, param, placed_alike=False)
 

@@ -1,7 +1,8 @@
 """Which tensors are stored for a parameter. Creating, checking, loading and stepping all read this list."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,9 +21,10 @@ UPDATE = "update"  # Only functional calls have this slot.
 # Names for the operands that are not in the state.
 WEIGHT, GRAD = "the parameter", "the gradient"
 
+PACKED = PACKED_MOMENTS.slot.key
 MASTER_SLOTS = {dtype: master.slot for dtype, master in MASTERS.items() if master.slot}
 # Every slot that `torch.optim` does not have.
-ADDED_KEYS = (*(slot.key for slot in MASTER_SLOTS.values()), PACKED_MOMENTS.slot.key, AVERAGE)
+ADDED_KEYS = (*(slot.key for slot in MASTER_SLOTS.values()), PACKED, AVERAGE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +36,7 @@ class Storage:
     state_format: Format
     state_slots: tuple[Slot, ...]
     output_slots: tuple[Slot, ...]  # The average, or a functional call's updates. The rule reads neither.
+    rounds_by_default: bool = False  # It is stochastic, though no option asks for that.
 
     @functools.cached_property
     def weight_slots(self) -> tuple[Slot, ...]:
@@ -57,21 +60,57 @@ class Storage:
         return self.rule.counts_steps or self.stochastic
 
     @functools.cached_property
+    def hides_count(self) -> bool:
+        """Whether a checkpoint's state leaves the count out, so that it has just the keys of torch's."""
+        return self.rounds_by_default and self.saves_count and not self.rule.counts_steps
+
+    @functools.cached_property
     def is_plain(self) -> bool:
         return self.weight_format is PLAIN and self.state_format is PLAIN
+
+
+def storage_of(
+    rule: Rule, dtype: torch.dtype, formats: Formats, state: Mapping[str, Any], writes_updates: bool
+) -> Storage:
+    """`storage_for` a parameter that may have state already, whose dtype counts where no option decides."""
+    storage = storage_for(rule, dtype, formats, writes_updates)
+    if not state or formats.master_weights or formats.stochastic_rounding is not None or formats.state_bits:
+        return storage
+    held = {getattr(state.get(key), "dtype", None) for key in rule.states} - {None}
+    if storage.rounds_by_default:
+        # The user may have made wider state on purpose. In fp16, only a second moment would underflow.
+        replaced = {torch.bfloat16, torch.float16} if "exp_avg_sq" in rule.states else {torch.bfloat16}
+        return storage if held <= replaced else _with_state_as_it_is(storage)
+    # A 64-bit count shows that we rounded this state stochastically, before the model was cast up.
+    if held == {torch.bfloat16} and getattr(state.get(COUNT), "itemsize", None) == 8:
+        return storage_for(rule, dtype, formats._replace(stochastic_rounding=True), writes_updates)
+    return storage
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_state_as_it_is(storage: Storage) -> Storage:
+    slots = tuple(Slot(key, None) for key in storage.rule.states)
+    return replace(storage, state_format=PLAIN, state_slots=slots)
 
 
 @functools.lru_cache(maxsize=1024)
 def storage_for(rule: Rule, dtype: torch.dtype, formats: Formats, writes_updates: bool = False) -> Storage:
     """Raises `TensorMismatch` if the options mean nothing for this rule or dtype."""
-    weight_format = MASTERS.get(dtype, PLAIN) if formats.master_weights else PLAIN
-    if formats.stochastic_rounding:
+    weight_format = PLAIN
+    if formats.master_weights:
+        weight_format = MASTERS.get(dtype, PLAIN)
+    elif formats.stochastic_rounding is not False:
         weight_format = STOCHASTIC_WEIGHTS.get(dtype.to_real(), PLAIN)
+    state_format, state_slots = _state_storage(rule, dtype, formats, weight_format)
+    is_asked_for = formats.stochastic_rounding or (formats.state_bits and state_format.stochastic)
+    rounds_by_default = weight_format.stochastic and not is_asked_for
 
-    outputs = [Slot(UPDATE, None)] if writes_updates else []
+    outputs = []
+    if writes_updates:  # The weights are then only read.
+        weight_format, outputs = PLAIN, [Slot(UPDATE, None)]
     if formats.keeps_average:
         outputs.append(Slot(AVERAGE, at_least_fp32(dtype)))
-    return Storage(rule, weight_format, *_state_storage(rule, dtype, formats, weight_format), tuple(outputs))
+    return Storage(rule, weight_format, state_format, state_slots, tuple(outputs), rounds_by_default)
 
 
 def _state_storage(

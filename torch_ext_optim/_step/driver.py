@@ -1,8 +1,7 @@
 """The one step behind every optimizer and functional call: plan, stage, and run."""
 
 import threading
-import warnings
-from typing import Any, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from .._backends.tensor_ops.gradients import write_any_grads
 from .._options import Options
 from .._routing import Route
 from .._rules.base import TensorMismatch
-from .._state.masters import full_weight, lost_master_warning, stray_masters
+from .._state.masters import full_weight, master_to_take_over
 from .._state.slots import UPDATE, WEIGHT
 from .._tensors.memory_layout import is_addressable
 from .._tensors.sharding import misplaced_grads
@@ -31,11 +30,14 @@ class Driver:
     """Takes an optimizer's steps, and keeps what makes the next one fast: plans, tables and kernels."""
 
     def __init__(self, options: Options) -> None:
-        self.options = options
-        self.ema_decay = options.ema_decay  # Unlike the options, this can be set between steps.
         self.monitor = GradientMonitor(options)
         # Plans, tables and scratch serve one step at a time. Callers take the lock before they read state.
         self.lock = threading.RLock()
+        self.set_options(options)
+
+    def set_options(self, options: Options) -> None:
+        """Kernels and plans are made for one set of options, so this drops them."""
+        self.options = self.monitor.options = options
         self._router = Router(options)
         self._planner = Planner(options, self._router)
         # The controls of a step that neither measures nor unscales its gradients.
@@ -43,10 +45,6 @@ class Driver:
             write: Controls(grad_write=write, max_grad_value=options.max_grad_value)
             for write in get_args(GradWrite)
         }
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A subclass may copy or pickle its whole `__dict__`. The lock and the plans are made anew."""
-        return type(self), (self.options,), {"ema_decay": self.ema_decay, "monitor": self.monitor}
 
     def step(self, given: Request, scaling: Scaling = NO_SCALING, keep_grads: bool = False) -> None:
         """Update the request's parameters. With `keep_grads`, `zero_grads` does not apply."""
@@ -72,6 +70,9 @@ class Driver:
                 increment_version(given.grads)
         if not (intercepted or captured or work.first_steps):
             self._planner.keep(request, work.plan)
+
+    def announce_refusal(self, params: list[Tensor]) -> None:
+        """Tell any ranks that wait to compare this step that this rank will not take it."""
 
     def _prepare(
         self,
@@ -170,18 +171,10 @@ def _hand_over_state(work: Work, request: Request, skip: Tensor | None, intercep
     # After a skipped step, the next one must again count as a first step, so such state is not handed over.
     # Finding out makes the host wait for the device.
     is_skipped = bool(work.first_steps) and skip is not None and is_addressable(skip) and bool(skip)
-    strays = {
-        row: stray_masters(request.params[row], state, growth.storage)
-        for row, growth in work.growing.items()
-        if (state := request.states[row])
-    }
-    if lost := [row for row, masters in strays.items() if not all(masters.values())]:
-        name = request.describe(request.positions[lost[0]])
-        warnings.warn(lost_master_warning(name, request.params[lost[0]]), stacklevel=2)
     for row, (storage, changes, _) in work.growing.items():
-        param = request.params[row]
-        if row in strays and any(strays[row].values()):  # The model was cast up, and can hold its masters.
-            param.copy_(full_weight(param, request.states[row] or {}, storage))
+        param, state = request.params[row], request.states[row]
+        if state and master_to_take_over(param, state, storage):
+            param.copy_(full_weight(param, state, storage))
         if is_skipped:
             changes = {key: new for key, new in changes.items() if key not in work.first_steps.get(row, ())}
         # A dry run on fake tensors must leave a real parameter able to take a real step.

@@ -23,8 +23,7 @@ class GradientMonitor:
     """Turns a step's gradients into `Controls`, without reading anything back from a device."""
 
     def __init__(self, options: Options) -> None:
-        self._options = options
-        self.shard_group: Any = None
+        self.options = options
         self.decision: Decision | None = None
         self.skipped_before = 0  # Skipped steps that `decision` does not count, as before unpickling.
 
@@ -35,7 +34,7 @@ class GradientMonitor:
 
     def last_norm(self, params: Sequence[Tensor]) -> Tensor | None:
         """A copy of the norm: fp64 for an fp64 model, and otherwise fp32."""
-        if self.decision is None or not self._options.needs_norm:
+        if self.decision is None or not self.options.needs_norm:
             return None
         dtype = arithmetic_dtype(params[0].dtype.to_real()) if params else torch.float32
         return self.decision.norm.to(dtype, copy=True)
@@ -61,7 +60,7 @@ class GradientMonitor:
         plan = work.plan
         if not self.has_decision_for(plan, intercepted):
             self._make_decision(plan, request)
-        decision, options = self.decision, self._options
+        decision, options = self.decision, self.options
         assert decision is not None
         max_norm = options.max_grad_norm or torch.inf  # With an infinite limit, the norm is only measured.
         unscale = clip = skip = None
@@ -94,7 +93,7 @@ class GradientMonitor:
 
     def _decides_in_kernels(self, plan: Plan) -> bool:
         """Kernels can finish the norm only if all gradients are theirs, on one device of one rank."""
-        is_local = self.shard_group is None and not any(plan.shardings)
+        is_local = self.options.shard_group is None and not any(plan.shardings)
         return is_local and len(plan.devices) == 1 and len(plan.deciders) == len(plan.batches)
 
     def _sum_squares(self, work: Work, like: Tensor) -> Tensor:
@@ -105,7 +104,7 @@ class GradientMonitor:
             part = batch.runner.sum_squares(operands).to(like, non_blocking=not like.is_cpu)
             parts.setdefault(batch.kind.sharding, []).append(part)
         total = _add([sum_over_shards(_add(sums, like), sharding) for sharding, sums in parts.items()], like)
-        return total if self.shard_group is None else sum_over_group(total, self.shard_group)
+        return total if self.options.shard_group is None else sum_over_group(total, self.options.shard_group)
 
 
 def _add(values: list[Tensor], like: Tensor) -> Tensor:

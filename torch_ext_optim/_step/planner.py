@@ -6,19 +6,16 @@ from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
-from torch import Tensor
-
 from .._backends.interface import Operands
 from .._options import Options
 from .._rules.base import Hyper, TensorMismatch
-from .._state.completion import apply_changes
 from .._state.slots import State
 from .._tensors.overlap import assign_waves
 from .._tensors.sharding import shardings_among
 from .batch import Batch
 from .inspection import Growth, Inspector, Verdict
 from .plan import Plan
-from .request import GroupSetup, Request
+from .request import Request
 from .router import Router
 
 _MOST_PLANS = 1024
@@ -77,16 +74,11 @@ class Planner:
         groups, (setups, _, hypers) = group_numbers(request), request.groups
         verdicts, states, growing, first_steps = [], [], {}, {}
         grown: dict[int, State] = {}  # A parameter that is listed twice must get its state only once.
-        check, format_changes = self.inspector.check, request.format_changes
-        growth: Growth | None
         for row, (param, grad, given) in enumerate(zip(request.params, request.grads, request.states)):
             setup, owner = setups[groups[row]], id(param if given is None else given)
             state = grown.get(owner) or given or {}
             try:
-                if format_changes and (conversion := format_changes(param, setup.rule, setup.formats, state)):
-                    verdict, growth = self._check_converted(setup, param, grad, state, conversion)
-                else:
-                    verdict, growth = check(setup, param, grad, state)
+                verdict, growth = self.inspector.check(setup, param, grad, state)
             except TensorMismatch as mismatch:
                 raise request.refusal(row, mismatch) from None
             if growth:
@@ -108,16 +100,6 @@ class Planner:
             # From all parameters, so that every rank joins the same collectives whatever gradients it has.
             plan.shardings = shardings_among(request.all_params)
         return Work(plan, operands, hypers, growing, first_steps)
-
-    def _check_converted(
-        self, setup: GroupSetup, param: Tensor, grad: Tensor, state: State, conversion: State
-    ) -> tuple[Verdict, Growth]:
-        """The inspector's finding on the state as it will be once it is in its group's present formats."""
-        converted = apply_changes(dict(state), conversion)
-        verdict, growth = self.inspector.check(setup, param, grad, converted)
-        if growth is None:
-            return verdict, Growth(verdict.kind.storage, conversion, converted)
-        return verdict, growth._replace(changes=conversion | growth.changes)
 
 
 def _assemble(

@@ -44,8 +44,6 @@ class Request(NamedTuple):
     states: list[State | None]  # None for a parameter that has no state yet.
     describe: Callable[[int], str]  # Names the parameter at a position, for messages.
     adopt: Callable[[int, State], None]  # Applies changes to the state of the parameter at a position.
-    # The changes that a parameter's state needs if its group's formats were others before.
-    format_changes: Callable[[Tensor, Rule, Formats, State], State] | None = None
 
     def refusal(self, row: int, reason: object) -> RuntimeError:
         return RuntimeError(f"Cannot step {self.describe(self.positions[row])}: {reason}")

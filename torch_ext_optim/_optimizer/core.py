@@ -1,0 +1,106 @@
+"""All that our optimizers keep beside torch's `state` and `param_groups`."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from .._options import Formats
+from .._step.driver import Driver
+from .._step.request import GroupSetup
+from .choices import Choices
+
+
+@dataclass
+class OpenBlock:
+    """Which of the optimizer's `with` blocks the program is in."""
+
+    name: str | None = None  # Of the method that opened the block.
+    stepped_in_backward: bool = False  # A `step_in_backward()` block was entered after the last `step()`.
+
+    def refuse(self, action: str, only_inside: str | None = None) -> None:
+        """Raise if a block is open. With `only_inside`, raise just for the block of that name."""
+        if self.name and only_inside in (None, self.name):
+            raise RuntimeError(f"{action} cannot be used inside `with optimizer.{self.name}()`")
+
+
+@dataclass
+class FormatRecord:
+    """The formats that the state is in. A dtype cannot tell, since the user may choose any."""
+
+    by_param_id: dict[int, Formats] = field(default_factory=dict)
+    by_group: list[Formats] = field(default_factory=list)  # For a parameter that takes another's place.
+    # The param groups as the last step saw them. While they stay so, a step has no change to follow.
+    setups: list[GroupSetup] | None = None
+    sizes: list[int] = field(default_factory=list)
+
+
+@dataclass
+class WrapperRecord:
+    """The optimizer as we last left it, for noticing a load by a wrapper. See `loading/wrappers.py`."""
+
+    state_ids: list[int]
+    group_keys: list[dict[str, Any]]  # For each group, its keys that are options.
+
+
+class Core:
+    """One object, so that a wrapper which forwards only the reading of attributes shares all of it."""
+
+    def __init__(self, choices: Choices, driver_class: type[Driver]) -> None:
+        self.choices = choices
+        self.driver = driver_class(choices.in_force())
+        self.block = OpenBlock()
+        self.formats = FormatRecord()
+        self.wrapper: WrapperRecord | None = None  # Set only while a wrapper may be around the optimizer.
+        self.groups_added = 0  # A wrapper may hide some of them from a step.
+        self.is_untrained = True  # Nothing was loaded, and any step so far had a learning rate of zero.
+        self.blank_momentum = False  # `set_master_weights` made the state, and no step has used it yet.
+        # By id, the versions of the tensors that `state_dict()` gave out. See `loading/distributed.py`.
+        self.given_out: dict[int, int] | None = None
+        self._warned: set[str] = set()
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            warnings.warn(message, stacklevel=2)
+            self._warned.add(message)
+
+    def for_pickle(self) -> dict[str, Any]:
+        """What a copy of the optimizer needs. Plans and ids would mean nothing there."""
+        stated = dict(self.choices.stated)
+        shard_group = stated.pop("shard_group", None)
+        return {
+            **self.choices._asdict(),
+            "stated": stated,
+            "shard_group": None if shard_group is None else _SharedGroup(shard_group),
+            "skipped_steps": self.driver.monitor.skipped_steps,
+            "groups_added": self.groups_added,
+            "blank_momentum": self.blank_momentum,
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A subclass may copy or pickle its whole `__dict__`."""
+        return restore_core, (self.for_pickle(), type(self.driver))
+
+
+def restore_core(fields: dict[str, Any], driver_class: type[Driver]) -> Core:
+    """The reverse of `Core.for_pickle`. Pickles name this function, so it must stay here."""
+    shard_group = {"shard_group": fields["shard_group"].group} if fields["shard_group"] else {}
+    core = Core(
+        Choices(fields["stated"] | shard_group, fields["loaded"], fields["loaded_keys"]), driver_class
+    )
+    core.driver.monitor.skipped_before = fields["skipped_steps"]
+    core.groups_added, core.blank_momentum = fields["groups_added"], fields["blank_momentum"]
+    core.is_untrained = False
+    return core
+
+
+class _SharedGroup:
+    """Lets a deep copy of an optimizer share its process group, which cannot be copied."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_SharedGroup":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("An optimizer with a shard_group cannot be pickled: save its state_dict() instead")

@@ -1,0 +1,42 @@
+"""What comes before and after the driver's work, for `step()` and for `step_in_backward()` alike."""
+
+from .._rules.base import is_zero
+from .._step.request import Groups
+from . import formats, master_weights, misuse
+from .context import Context
+from .group_keys import check_run_flags
+from .loading import wrappers
+from .requests import all_params
+
+
+def begin(context: Context) -> Groups:
+    """Read the param groups, and bring the state into line with them. Call it with the driver's lock."""
+    core = context.core
+    if core.wrapper:
+        wrappers.follow_load(context)
+    groups = context.read_groups()
+    if groups.setups != core.formats.setups or groups.sizes != core.formats.sizes:
+        for group in context.optimizer.param_groups:
+            check_run_flags(group, context.options)
+        misuse.check_options_can_act(context)
+        is_followed = formats.follow_changes(context)
+        core.formats.setups, core.formats.sizes = groups.setups if is_followed else None, groups.sizes
+    if core.blank_momentum:
+        master_weights.drop_blank_momentum(context)
+    return groups
+
+
+def announce_refusal(context: Context) -> None:
+    """Call if this rank has refused the step before the driver's work. Muon's ranks wait to hear of that."""
+    if context.family == "Muon":
+        context.core.driver.announce_refusal(all_params(context.optimizer))
+
+
+def end(context: Context, groups: Groups) -> None:
+    """Note what a later load must know of this step."""
+    core = context.core
+    core.given_out = None
+    if core.is_untrained:
+        core.is_untrained = all(is_zero(hyper.lr) for hyper in groups.hypers)
+    if core.wrapper:
+        wrappers.remember(context)
