@@ -33,9 +33,10 @@ def symmetric_product(
     """alpha left right + beta plus, where the result is known to be symmetric.
 
     A CPU computes each band of rows only from the diagonal onwards, and mirrors the band into its columns.
+    Its bf16 products are so fast that the mirroring would take longer than it saves.
     """
     count, size, _ = left.shape
-    bands = min(size // _BAND, _MOST_BANDS) if left.is_cpu else 1
+    bands = min(size // _BAND, _MOST_BANDS) if left.is_cpu and left.itemsize > 2 else 1
     if bands < 2:
         return _product(left, right, alpha, plus, beta)
     result = left.new_empty(count, size, size)
