@@ -43,6 +43,7 @@ TORCH_DEFAULT = next(contender for contender in PLAIN if contender.name == "torc
 def short_runs(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     monkeypatch.setattr(clocks, "BURST_SECONDS", 0)
+    monkeypatch.setattr(machine, "probe_bytes", lambda device: 1 << 16)
     monkeypatch.setattr(turns.gc, "collect", lambda: 0)  # A tenth of a second each time.
 
 
@@ -281,7 +282,7 @@ with warm_allocator(320_000_000, torch.device("cpu")):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(
     (platform.libc_ver()[0], platform.machine()) != ("glibc", "x86_64"), reason="needs glibc's heap"
 )
@@ -291,7 +292,8 @@ def test_a_warm_allocator_spares_large_temporaries_their_page_faults():
     assert warm < cold / 5
 
 
-def test_the_bandwidth_probe_is_small():
+def test_the_bandwidth_probe_is_small(monkeypatch):
+    monkeypatch.undo()  # The real size.
     peak = counters.peak_extra_bytes(lambda: machine.copy_bandwidth(CPU), CPU)
     assert 2 * machine.probe_bytes(CPU) <= peak < 2.01 * machine.probe_bytes(CPU) < 540e6
 

@@ -191,7 +191,7 @@ def test_what_goes_wrong_in_one_process_shows_in_the_merged_result():
     assert (case["left_out"], list(merged["failed"])) == ({"torch fused": "it crashed"}, ["gpt2 AdamW clip"])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_command_line_repeats_a_run_in_separate_processes(tmp_path, monkeypatch, capsys):
     model_file, process_ids = tmp_path / "mine.py", tmp_path / "process_ids"
     model_file.write_text(

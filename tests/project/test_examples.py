@@ -198,6 +198,7 @@ def torchrun(name, *args):
     )
 
 
+@pytest.mark.exhaustive  # The manual's recipe does the same in `test_docs.py`.
 def test_muon_fsdp_resumes_exactly(tmp_path):
     printed = torchrun("muon_fsdp", "--steps", 6, "--out", tmp_path)
     (line,) = [line for line in printed.splitlines() if "after resuming" in line]

@@ -78,7 +78,7 @@ def short_benchmarks(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("stage", [name for name in STAGES if name.startswith("bench")])
 def test_benchmark_stages(stage, tmp_path, capsys, short_benchmarks):
     results = rehearse(tmp_path, stage, "--without", *PEERS)
@@ -94,7 +94,7 @@ def test_benchmark_stages(stage, tmp_path, capsys, short_benchmarks):
     assert targets.TARGETS[0].work in capsys.readouterr().out
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_peer_that_kills_its_process_costs_only_its_row(tmp_path, monkeypatch, short_benchmarks):
     (tmp_path / "optimi.py").write_text("import os\nos._exit(9)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
@@ -164,7 +164,7 @@ def test_what_only_a_gpu_can_run_comes_first_and_the_rest_is_left_out(monkeypatc
     assert chosen == ["graph", "parity", "feature", "names the kernels", "tensor ops"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_failed_stage_is_reported_after_the_others_have_run(tmp_path, monkeypatch):
     (tmp_path / "test_failing.py").write_text("def test_it(): assert False")
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -189,7 +189,7 @@ print(*{launch.kernel.__name__ for launch in launches})
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @needs_triton
 def test_the_sanitizer_is_given_every_kind_of_kernel(tmp_path, monkeypatch):
     """The stand-in for the sanitizer lists its program's launches."""
@@ -394,7 +394,7 @@ def test_each_tuned_step_uses_the_setting_that_it_tunes(tune, monkeypatch):
         kernel.live["block"] = 1024
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @needs_triton
 def test_the_tuning_stage(tmp_path, monkeypatch):
     settings = internals.triton_backend("settings")

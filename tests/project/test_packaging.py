@@ -57,7 +57,7 @@ def test_the_public_surface(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_installs_and_runs_outside_the_checkout(source, tmp_path):
     # Found and not imported: setuptools fails to import after pip.
     if not all(map(importlib.util.find_spec, ("pip", "setuptools"))):

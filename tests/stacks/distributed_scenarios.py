@@ -502,4 +502,6 @@ def run_rank(rank, scenarios, world_size, backend, device, folder):
 if __name__ == "__main__":
     scenarios, world_size, backend, device, folder = sys.argv[1:]
     arguments = scenarios, int(world_size), backend, device, Path(folder)
-    torch.multiprocessing.start_processes(run_rank, arguments, int(world_size), start_method="spawn")
+    # Forked ranks share the imports, which take longer than most scenarios.
+    start_method = "fork" if sys.platform == "linux" and device == "cpu" else "spawn"
+    torch.multiprocessing.start_processes(run_rank, arguments, int(world_size), start_method=start_method)
