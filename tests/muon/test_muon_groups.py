@@ -1,17 +1,24 @@
 """`muon_groups` on torch's own layers, and on real architectures built from small configs."""
 
+import copy
+import cProfile
+import fnmatch
 import importlib
 import os
+import pstats
+import random
 import re
 import sys
+import warnings
 
 import pytest
 import torch
 from support import run_python
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import parametrizations
 
-from torch_ext_optim import Muon, muon_groups
+from torch_ext_optim import Muon, explain_muon_groups, muon_groups
 
 # Where CI is set, a missing library must fail and not skip.
 load = importlib.import_module if os.environ.get("CI") else pytest.importorskip
@@ -19,6 +26,7 @@ pytestmark = pytest.mark.filterwarnings("error:muon_groups")
 
 MUON = {"use_muon": True}
 CONVOLUTION = {"use_muon": True, "flatten": True}
+STACK = {"use_muon": True, "flatten": False}
 ADAMW = {"use_muon": False}
 VECTOR = {"use_muon": False, "weight_decay": 0.0}
 
@@ -71,6 +79,10 @@ def holding(*shape):
         (nn.ConvTranspose2d(8, 8, 3, groups=8), ADAMW),
         (nn.ConvTranspose1d(4, 6, 3, groups=2), ADAMW),
         (holding(2, 8), ADAMW),
+        (nn.Linear(4, 1), ADAMW),
+        (nn.Linear(1, 4), ADAMW),
+        (nn.Conv1d(1, 6, 1), ADAMW),
+        (nn.Conv2d(4, 2, 3, groups=2), ADAMW),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -130,6 +142,109 @@ def test_a_declared_head_need_not_come_last_and_a_head_added_around_it_counts_to
     assert adamw_matrices(nn.Sequential(inner, nn.Linear(3, 1))) == {"0.hidden.weight", "1.weight"}
 
 
+def blocks(count):
+    return [nn.TransformerEncoderLayer(8, 2, 16) for _ in range(count)]
+
+
+def test_every_stage_of_a_pipeline_routes_as_the_whole_model_does():
+    layers = [nn.Embedding(20, 8), *blocks(3), nn.LayerNorm(8), nn.Linear(8, 20)]
+    whole = keys_by_name(nn.Sequential(*layers))
+    assert adamw_matrices(nn.Sequential(*layers)) == {"0.weight", "5.weight"}
+    for start in range(4):
+        for stop in range(max(start + 1, 2), 7):
+            stage = nn.Sequential()
+            for number in range(start, stop):
+                stage.add_module(str(number), layers[number])
+            assert keys_by_name(stage).items() <= whole.items(), (start, stop)
+
+
+class Dense(nn.Sequential):
+    def __init__(self, *widths):
+        super().__init__(*map(nn.Linear, widths, widths[1:]))
+
+
+@pytest.mark.parametrize(
+    ("model", "heads"),
+    [
+        (Dense(8, 8, 8, 8), {"2"}),
+        (nn.Sequential(Dense(8, 8), Dense(8, 8), Dense(8, 3)), {"2.0"}),
+        (nn.Sequential(*blocks(2), Dense(8, 32, 8)), {"2.1"}),
+        (nn.ModuleList([Dense(8, 32, 8)]), set()),
+        (nn.ModuleDict({"block1": Dense(8, 32, 8), "block2": Dense(8, 32, 8)}), set()),
+        (nn.Sequential(nn.Linear(4, 8), nn.Conv1d(8, 8, 3), nn.Conv1d(8, 3, 1)), {"2"}),
+        (nn.Sequential(nn.Linear(16, 3), nn.Conv1d(4, 8, 3), nn.Conv1d(8, 16, 1)), {"0"}),
+        (nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 20), *blocks(2)), {"0", "1"}),
+        (nn.Sequential(nn.Embedding(20, 8), Dense(8, 20, 8, 20)), {"0", "1.2"}),
+        (around(auxiliary=nn.Linear(4, 3)), {"auxiliary", "head"}),
+    ],
+    ids=[
+        "mlp", "mlp of modules", "projection head", "lone block", "named blocks", "narrowing convolution",
+        "widening convolution", "early head", "hidden width of a vocabulary", "auxiliary head",
+    ],
+)  # fmt: skip
+def test_heads_are_guessed(model, heads):
+    assert adamw_matrices(model) == {f"{name}.weight" for name in heads}
+
+
+def test_timms_classifier_may_be_several_modules_or_an_mlp_or_nothing():
+    model = nn.ModuleDict({"mlp": Dense(8, 16, 3), "second": nn.Conv1d(8, 5, 1), "last": nn.Linear(8, 8)})
+    model.get_classifier = lambda: (model.mlp, model.second)
+    assert adamw_matrices(model) == {"mlp.1.weight", "second.weight"}
+    model.get_classifier = nn.Identity
+    assert adamw_matrices(model) == set()
+
+
+def test_a_linear_layer_may_hold_a_stack_as_in_torchtitan():
+    layer = nn.Linear(8, 6)
+    layer.weight, layer.bias = nn.Parameter(torch.zeros(4, 2, 6, 8)), nn.Parameter(torch.zeros(4, 2, 6))
+    keys = keys_by_name(around(layer=layer))
+    assert (keys["layer.weight"], keys["layer.bias"]) == (STACK, ADAMW)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prefix", ["", "module.", "*"])
+def test_patterns_see_through_wrappers(prefix):
+    first, second, third = blocks(3)
+    compiled = torch.compile(checkpoint_wrapper(third), backend="eager")
+    model = nn.DataParallel(nn.Sequential(first, checkpoint_wrapper(second), compiled))
+    assert adamw_matrices(model) == set()
+    wrapped = ["0", "1._checkpoint_wrapped_module", "2._orig_mod._checkpoint_wrapped_module"]
+    names = {f"module.{block}.linear1.weight" for block in wrapped}
+    assert adamw_matrices(model, overrides={f"{prefix}[0-2].linear1.weight": ADAMW}) == names
+    assert adamw_matrices(model, overrides=dict.fromkeys(names, ADAMW)) == names
+
+
+def test_a_module_that_is_only_named_module_is_no_wrapper():
+    with pytest.raises(ValueError, match="matches no trainable"):
+        muon_groups(around(module=nn.Linear(8, 8)), overrides={"weight": ADAMW})
+
+
+def test_patterns_match_what_fnmatch_matches():
+    model, rng = nn.Sequential(*blocks(3)), random.Random(0)
+    names = [name for name, _ in model.named_parameters()]
+    for _ in range(200):
+        pattern = list(rng.choice(names))
+        for _ in range(rng.randrange(4)):
+            at = rng.randrange(len(pattern))
+            pattern[at] = rng.choice(["*", "?", f"[.{pattern[at][0]}.]", "[!.x.]", "[].a.]"])
+        pattern = "".join(pattern)
+        if expected := {name for name in names if fnmatch.fnmatchcase(name, pattern)}:
+            keys = keys_by_name(model, overrides={pattern: {"lr": 1.0}})
+            assert {name for name in names if "lr" in keys[name]} == expected, pattern
+
+
+def test_the_work_is_linear_in_layers_embeddings_and_patterns():
+    def calls(count):
+        layers = [nn.Sequential(nn.Embedding(2, 2), nn.Linear(2, 2)) for _ in range(count)]
+        overrides = {f"*.{number}.0.*": {"lr": 1.0} for number in range(count)}
+        with cProfile.Profile() as profile:
+            muon_groups(around(layers=nn.ModuleList(layers)), overrides=overrides)
+        return pstats.Stats(profile).total_calls
+
+    few = calls(40)  # First, because fnmatch keeps the patterns that it has compiled.
+    assert calls(400) < 12 * few
+
+
 def test_a_layer_named_as_in_peft_does_not_make_the_whole_model_a_head():
     assert adamw_matrices(around(base_layer=nn.Conv2d(3, 8, 3))) == {"head.weight"}
 
@@ -175,7 +290,18 @@ def test_alike_parameters_share_a_group():
     ("arguments", "error", "message"),
     [
         ({"overrides": {"hidden": {"lr": 1.0}}}, ValueError, "'hidden' in overrides matches no trainable"),
-        ({"overrides": {"hidden.*": {"split_sizes": (4, 4)}}}, ValueError, "'split_sizes' to hidden.bias"),
+        ({"overrides": {"*.bias": {"split_sizes": (4, 4)}}}, ValueError, "'split_sizes' only .* hidden.bias"),
+        ({"overrides": {"hidden.weight": {"betas": (0.9, 0.9)}}}, ValueError, "'betas' only .* go to Muon"),
+        ({"overrides": {"head.*": {"momentum": 0.9}}}, ValueError, "'momentum' only .* go to AdamW"),
+        ({"overrides": {"head.*": {"Use_Muon": False}}}, ValueError, "'Use_Muon'.* real key is 'use_muon'"),
+        ({"overrides": {"head.*": {"cautious": True}}}, ValueError, "unknown key 'cautious'"),
+        ({"overrides": {"head.*": {"use_muon": "false"}}}, ValueError, "use_muon must be True or False"),
+        ({"overrides": {0: {}}}, TypeError, "must be a string, not 0"),
+        ({"overrides": ["head.*"]}, TypeError, "must map patterns to group keys"),
+        ({"adamw": {"state_bit": 8}}, ValueError, "'state_bit'.* real key is 'state_bits'"),
+        ({"adamw": {"learning_rate": 0.1}}, ValueError, "real key is 'lr'"),
+        ({"adamw": {"momentum": 0.9}}, ValueError, "'momentum', which only Muon's groups read"),
+        ({"adamw": {"max_grad_norm": 1.0}}, ValueError, "applies to the whole optimizer"),
         ({"overrides": {"hidden.*": {"params": []}}}, ValueError, "cannot set 'params'"),
         ({"overrides": {"hidden.*": False}}, TypeError, "must be a dict of group keys"),
         ({"adamw": {"use_muon": True}}, ValueError, "adamw cannot set 'use_muon'"),
@@ -186,6 +312,39 @@ def test_alike_parameters_share_a_group():
 def test_bad_arguments_are_refused(arguments, error, message):
     with pytest.raises(error, match=message):
         muon_groups(**{"model": around(), **arguments})
+
+
+def test_every_key_of_a_live_group_is_known():
+    optimizer = Muon(muon_groups(around()))
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=4)
+    for group in (*optimizer.param_groups, torch.optim.AdamW([torch.ones(1)]).defaults):
+        keys = {
+            key: value for key, value in group.items() if key not in ("params", "param_names", "use_muon")
+        }
+        assert keys_by_name(around(), overrides={"*": keys})["head.weight"] == {**ADAMW, **keys}
+
+
+def test_a_layout_passes_over_the_biases_that_its_pattern_matches():
+    keys = keys_by_name(around(), overrides={"hidden.*": {"split_sizes": (4, 4)}})
+    assert (keys["hidden.weight"], keys["hidden.bias"]) == ({**MUON, "split_sizes": (4, 4)}, VECTOR)
+
+
+def test_the_table_has_a_row_for_each_pattern_of_names():
+    model = nn.Sequential(nn.Embedding(20, 8), nn.Conv1d(8, 8, 2), *blocks(2), nn.Linear(8, 3))
+    overrides = {"*.in_proj_weight": {"split_sizes": (8, 8, 8)}, "2.linear1.weight": ADAMW}
+    assert explain_muon_groups(model, overrides=overrides).splitlines() == [
+        "Parameters                   Rule   Layout            Share   Reason",
+        "1.weight                     Muon   flattened           8.4%  convolution",
+        "*.self_attn.in_proj_weight   Muon   matrix, 3 blocks   25.2%  attention projection, overridden",
+        "*.self_attn.out_proj.weight  Muon   matrix              8.4%  linear layer",
+        "*.linear2.weight             Muon   matrix             16.8%  linear layer",
+        "3.linear1.weight             Muon   matrix              8.4%  linear layer",
+        "0.weight                     AdamW  -                  10.5%  embedding",
+        "2.linear1.weight             AdamW  -                   8.4%  linear layer, overridden",
+        "4.weight                     AdamW  -                   1.6%  head: the last layer",
+        "(vectors)                    AdamW  -                  12.3%  vector",
+        "Muon gets 67.2% of 1,523 trainable parameters.",
+    ]
 
 
 def test_one_warning_names_large_unknown_parameters_until_an_override_decides():
@@ -221,6 +380,21 @@ SMALL = {
 }
 
 
+FOUR_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+MIXTURES = {
+    "MixtralForCausalLM": FOUR_EXPERTS,
+    "PhimoeForCausalLM": FOUR_EXPERTS,
+    "GptOssForCausalLM": {**FOUR_EXPERTS, "head_dim": 8},
+    "Llama4ForCausalLM": {**FOUR_EXPERTS, "head_dim": 8, "intermediate_size_mlp": 32},
+    "JetMoeForCausalLM": {**FOUR_EXPERTS, "kv_channels": 8},
+    "Qwen2MoeForCausalLM": {
+        "num_experts": 4,
+        "moe_intermediate_size": 24,
+        "shared_expert_intermediate_size": 8,
+    },
+}
+
+
 def build(architecture, **config):
     model_class = getattr(load("transformers"), architecture)
     return model_class(model_class.config_class(**config))
@@ -239,14 +413,74 @@ class TestRealModels:
         model = build("LlamaForCausalLM", **SMALL)
         assert adamw_matrices(model) == {"model.embed_tokens.weight", "lm_head.weight"}
 
-    def test_mixture_of_experts(self):
-        model = build("MixtralForCausalLM", **SMALL, num_local_experts=4)
-        with pytest.warns(UserWarning, match=r"experts\.gate_up_proj.*experts\.down_proj.*'flatten': False"):
-            muon_groups(model)
-        routers = {f"model.layers.{layer}.mlp.gate.weight" for layer in range(2)}
-        found = adamw_matrices(model, overrides={"*.experts.*": {"flatten": False}})
-        assert found == {"model.embed_tokens.weight", "lm_head.weight", *routers}
-        assert_a_step_moves_everything(model, overrides={"*.experts.*": {"flatten": False}})
+    @pytest.mark.parametrize("architecture", MIXTURES)
+    def test_each_expert_is_a_matrix_from_its_inputs_to_its_outputs(self, architecture):
+        """An expert's first matrices take the hidden size, 16, and its last gives that size back."""
+        model = build(architecture, **SMALL, **MIXTURES[architecture])
+        keys = keys_by_name(model)
+        stacks = {name: param for name, param in model.named_parameters() if param.ndim == 3}
+        stacks = {name: param for name, param in stacks.items() if "conv" not in name}
+        assert len(stacks) >= 4
+        for name, param in stacks.items():
+            assert keys[name].items() >= STACK.items()
+            outputs, inputs = (param.mT if keys[name].get("transposed") else param).shape[1:]
+            assert (outputs if re.search("down_proj|output_linear", name) else inputs) == 16, name
+        assert all(keys[name] == ADAMW for name in keys if name.endswith("_proj_bias"))
+        assert_a_step_moves_everything(model)
+
+    def test_dbrx_joins_its_experts_rows(self):
+        experts = {"hidden_size": 16, "ffn_hidden_size": 24, "moe_num_experts": 4}
+        attention = {"rope_theta": 1e4, "clip_qkv": 8.0}
+        sizes = {"d_model": 16, "n_heads": 2, "n_layers": 1, "vocab_size": 50}
+        model = build("DbrxForCausalLM", **sizes, attn_config=attention, ffn_config=experts)
+        with pytest.warns(UserWarning, match=r"unknown: '[\w.*]+\.w2' of shape \(96, 16\)\. "):
+            keys = keys_by_name(model)
+        assert keys["transformer.blocks.0.ffn.experts.mlp.w1"] == {**MUON, "split_sizes": (24,) * 4}
+
+    def test_an_override_of_experts_that_0_4_needed_gives_the_groups_that_it_gave(self):
+        model = build("Qwen2MoeForCausalLM", **SMALL, **MIXTURES["Qwen2MoeForCausalLM"])
+        overrides = {"*expert*_proj*": {"flatten": False}}  # It matches the shared expert's layers too.
+        attention, experts, *_ = muon_groups(model, overrides=overrides)
+        assert (len(attention["params"]), len(experts["params"])) == (8, 10)
+
+    def test_an_adapter_of_all_experts_goes_to_adamw(self):
+        peft = load("peft")
+        model = build("MixtralForCausalLM", **SMALL, **MIXTURES["MixtralForCausalLM"])
+        stacks = ["experts.gate_up_proj", "experts.down_proj"]
+        config = peft.LoraConfig(r=2, target_modules=["o_proj"], target_parameters=stacks)
+        keys = keys_by_name(peft.get_peft_model(model, config))
+        assert [keys[name] for name in keys if "experts" in name] == [ADAMW] * 8
+        assert [keys[name] for name in keys if "experts" not in name] == [MUON] * 4
+
+    @pytest.mark.parametrize(
+        "architecture", ["MixtralForCausalLM", "Qwen2MoeForCausalLM", "PhimoeForCausalLM"]
+    )
+    def test_a_backbone_and_a_stage_of_one_block_route_as_the_whole_model(self, architecture):
+        model = build(architecture, **SMALL, **MIXTURES[architecture])
+        whole, stage = keys_by_name(model), copy.deepcopy(model)
+        stage.model.layers[0] = stage.model.embed_tokens = stage.lm_head = None
+        for part in (stage, nn.ModuleDict({"model": model.model})):
+            assert keys_by_name(part).items() <= whole.items()
+
+    @pytest.mark.parametrize(
+        ("architecture", "config", "heads"),
+        [
+            ("BertForPreTraining", SMALL, {"cls.seq_relationship"}),
+            ("MobileBertForMaskedLM", {**SMALL, "embedding_size": 8}, {"cls.predictions.dense"}),
+            ("SegformerForSemanticSegmentation", {}, {"decode_head.classifier"}),
+            ("ViTForMaskedImageModeling", SMALL, {"decoder.0"}),
+            ("DistilBertForSequenceClassification", {"n_layers": 1}, {"classifier"}),
+            ("Wav2Vec2ForXVector", {"num_hidden_layers": 1}, {"classifier"}),
+            ("CLIPVisionModel", SMALL, set()),
+        ],
+    )
+    def test_heads_that_are_not_tied(self, architecture, config, heads):
+        with torch.device("meta"):
+            model = build(architecture, **config)
+        warnings.filterwarnings("ignore", "muon_groups gives these large")  # Such as learned positions.
+        layers = {name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)}
+        found = {name.removesuffix(".weight") for name in adamw_matrices(model) if "dwconv" not in name}
+        assert found & layers == heads
 
     def test_bert_with_a_classifier(self):
         model = build("BertForSequenceClassification", **SMALL)

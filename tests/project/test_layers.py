@@ -10,7 +10,7 @@ from support import ROOT
 
 PACKAGE = "torch_ext_optim"
 LAYERS = [
-    "bench", "__main__", "_launcher", "__init__", "_patch", "adam", "sgd", "muon", "_muon_groups",
+    "bench", "__main__", "_launcher", "__init__", "_patch", "_muon_groups", "adam", "sgd", "muon",
     "functional", "_optimizer", "_convert", "_step",
     "_backends.tensor_ops", "_backends.triton", "_backends.native", "_backends.tables", "_backends",
     "_state", "_rules", "_matrices", "_tensors", "_options",

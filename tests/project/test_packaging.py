@@ -38,8 +38,8 @@ def shipped_files(package):
 
 @pytest.mark.parametrize("kind", ["AdamW", "Muon"])
 def test_the_public_surface(kind):
-    names = ["SGD", "Adam", "AdamW", "Muon", "convert_state_dict", "functional", "muon_groups", "patch"]
-    assert torch_ext_optim.__all__ == names
+    functions = ["convert_state_dict", "explain_muon_groups", "functional", "muon_groups", "patch"]
+    assert torch_ext_optim.__all__ == ["SGD", "Adam", "AdamW", "Muon", "MuonFactory", *functions]
     optimizer = getattr(torch_ext_optim, kind)
     added = {name for name in set(dir(optimizer)) - set(dir(optimizer.__bases__[-1])) if name[0] != "_"}
     assert added == {
