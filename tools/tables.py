@@ -40,8 +40,9 @@ _MEMORY_ROWS = {
     "ours master": "bf16, `master_weights=True`",
     "ours master 16-bit": "bf16, `master_weights=True, state_bits=16`",
     "ours master 8-bit": "bf16, `master_weights=True, state_bits=8`",
+    "ours stochastic": "bf16, with no option",
     "FlashOptim 8-bit": "FlashOptim",
-    "ours stochastic 8-bit": "bf16, `stochastic_rounding=True, state_bits=8`",
+    "ours stochastic 8-bit": "bf16, `state_bits=8`",
     "ours stochastic 8-bit in backward": "the same, stepping during backward",
 }
 

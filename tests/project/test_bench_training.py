@@ -88,7 +88,7 @@ def test_bytes_and_peaks_are_measured():
 
     run = {"machine": machine.describe_machine(CPU), "command": "", "cases": [{**case, "workload": "large"}]}
     rows = tables.TABLES["memory"]({"cpu-memory-training": run}).partition("\n\n")[0].splitlines()[2:]
-    assert [float(row.split(" | ")[1]) for row in rows] == [16, 8, 14, 10, 8, 6, 4]
+    assert [float(row.split(" | ")[1]) for row in rows] == [16, 8, 14, 10, 8, 8, 6, 4]
 
 
 @pytest.mark.parametrize("kind", ["AdamW", "SGD", "Muon"])

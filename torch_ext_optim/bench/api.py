@@ -41,6 +41,7 @@ def benchmark(
         optimizers: any of "SGD", "Adam", "AdamW" and "Muon". Muon takes the matrices that `muon_groups`
             gives it, and AdamW the rest.
         modes: the kinds of step. "fp32", "bf16" and "fp16" are plain steps, whatever the model's own dtype.
+            In 16 bits ours rounds stochastically, as it does by default, and the rivals round to the nearest.
             "clip" adds gradient clipping, "ema" a weight average, "clip-ema" both, and "master" fp32 master
             weights. "low-memory" compares the low-memory formats. "dtensor" and "dtensor-clip" step DTensors,
             as under FSDP2. "changing" moves the gradients on every step, and "graph" replays a CUDA graph.

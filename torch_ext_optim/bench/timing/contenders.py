@@ -204,7 +204,7 @@ OURS = Contender("ours", ours())
 _OURS_FUSED = Contender("ours fused", ours(fused=True))
 _TORCH_DEFAULT = Contender("torch default", other("torch.optim", _named("{}")))
 TORCH_FUSED = Contender("torch fused", other("torch.optim", _named("{}", fused=True)))
-SIX_BYTES = Contender("ours stochastic 8-bit", ours(stochastic_rounding=True, state_bits=8), EIGHT_BITS)
+SIX_BYTES = Contender("ours stochastic 8-bit", ours(state_bits=8), EIGHT_BITS)
 
 
 def core_contenders(device: torch.device) -> list[Contender]:
@@ -291,7 +291,7 @@ def low_memory_contenders(peers: bool) -> list[Contender]:
     """For bf16 weights: the formats, then each library's step with no option."""
     return [
         *_bf16_formats(peers),
-        Contender("ours stochastic", ours(stochastic_rounding=True), _STOCHASTIC),
+        replace(OURS, name="ours stochastic", differs=_STOCHASTIC),
         # The baselines. Both are here because torch's fused SGD is wrong in 16 bits on a CPU.
         replace(_TORCH_DEFAULT, name="torch default bf16", differs=PLAIN_BF16),
         replace(TORCH_FUSED, name="torch fused bf16", differs=PLAIN_BF16),
