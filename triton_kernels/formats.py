@@ -123,9 +123,10 @@ def store_packed(
     level = tl.minimum(tl.fma(tl.abs(mean) * 0.03125, inverse_root, 0.015625), 1.0)
     lower = tl.rsqrt(level * level).to(tl.int32)
     whole = lower.to(tl.float32)
-    one_plus_chance = tl.fma(tl.fma(level, whole, level - 1), whole, 1.0)
+    one_plus_chance = tl.fma(tl.fma(level, whole + 1, -1.0), whole, 1.0)
     one_plus_noise = (draw(noise, STREAM, 23) | 0x3F800000).to(tl.float32, bitcast=True)
-    mean_code = tl.maximum(tl.where(one_plus_noise < one_plus_chance, 64, 63) - lower, 0)
+    # The level is at least 1 / 64, so where `lower` is 64 the chance is at least 1, and no code is negative.
+    mean_code = tl.where(one_plus_noise < one_plus_chance, 64, 63) - lower
     # The word is built in the upper 16 bits, where the sign already is. That saves a shift.
     magnitude = (mean_code << 25) + (square_bits >> 5) - (_LEAST_SQUARE_BITS >> 5)
     sign = mean.to(tl.int32, bitcast=True) & -0x80000000

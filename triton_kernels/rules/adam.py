@@ -22,8 +22,9 @@ def apply(grad: tl.tensor, states: tl.tuple, coefficients: tl.tuple, EXACT: tl.c
     step_size, eps, gain1, beta2, gain2 = coefficients
     # Interpolating from the nearer end is exact when beta1 is 0.
     near_old = gain1 < 0.5
-    mean = tl.where(near_old, states[0], grad) + tl.where(near_old, gain1, gain1 - 1) * (grad - states[0])
-    square = beta2 * states[1] + gain2 * grad * grad
+    start, share = tl.where(near_old, states[0], grad), tl.where(near_old, gain1, gain1 - 1)
+    mean = _multiply_add(share, grad - states[0], start, EXACT)
+    square = _multiply_add(beta2, states[1], gain2 * grad * grad, EXACT)
     if len(states) == 3:
         peak = tl.maximum(states[2], square, propagate_nan=tl.PropagateNan.ALL)
         change = _divide_by_root(step_size * mean, peak, eps, EXACT)
@@ -32,6 +33,12 @@ def apply(grad: tl.tensor, states: tl.tuple, coefficients: tl.tuple, EXACT: tl.c
         change = _divide_by_root(step_size * mean, square, eps, EXACT)
         new_states = (mean, square)
     return change, new_states
+
+
+@triton.jit
+def _multiply_add(factor: tl.tensor, values: tl.tensor, addend: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
+    """Two roundings give the C kernel's bits. Where those are not needed, one instruction does both."""
+    return factor * values + addend if EXACT else tl.fma(factor, values, addend)
 
 
 @triton.jit
