@@ -32,10 +32,10 @@ Trial = dict[str, Any]
 # For each key of the settings: a dtype and options that use it, and the elements a thread worth trying.
 # The low-memory formats come first, since their settings are untuned.
 _STORAGE: dict[str, tuple[torch.dtype, dict[str, Any], tuple[int, ...]]] = {
-    "stochastic": (torch.bfloat16, {"stochastic_rounding": True}, (8, 16)),
+    "stochastic": (torch.bfloat16, {}, (8, 16)),
     "mixed": (torch.bfloat16, {"master_weights": True}, (8, 16)),
     "4": (torch.float32, {}, (4, 8, 16)),
-    "2": (torch.bfloat16, {}, (8, 16)),
+    "2": (torch.bfloat16, {"stochastic_rounding": False}, (8, 16)),
     "8": (torch.float64, {}, (2, 4)),
 }
 _CPU = torch.device("cpu")

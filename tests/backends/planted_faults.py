@@ -22,6 +22,8 @@ LOSS_SCALING = "features/test_gradient_options.py::test_grad_scaler"
 AVERAGE = "features/test_weight_average.py::test_it_follows_the_full_precision_weights"
 MASTERS = "memory/test_master_weights.py::test_every_kind_of_fp32_value_survives_import_a_step_and_export"
 PACKED_ROUNDING = "memory/test_state_bits.py::test_both_fields_are_rounded_without_bias"
+PACKED_RANGE = "memory/test_state_bits.py::test_huge_gradients_do_not_enlarge_steps"
+FP16_ROUNDING = "memory/test_stochastic_rounding.py::test_fp16_is_unbiased_at_every_magnitude"
 SAME_NOISE = "memory/test_stochastic_rounding.py::test_all_backends_draw_the_same_noise"
 FOURTH_RULE = "backends/test_a_fourth_rule.py::test_it_gets_the_formats_for_nothing"
 EXACT_ARITHMETIC = "backends/test_compiled_kernels.py::test_the_arithmetic_is_exact"
@@ -65,6 +67,12 @@ TRITON_FAULTS = {
     "stochastic zeros": Fault(
         _FORMATS, "value != value, 0x7FC0, high", "value == value, 0, high", FOURTH_RULE
     ),
+    "fp16 subnormals are not lifted": Fault(
+        _FORMATS, "tl.maximum(magnitude, _LEAST_NORMAL_FP16)", "magnitude", FP16_ROUNDING
+    ),
+    "8-bit state takes any gradient": Fault(
+        "triton_kernels/update.py", "tl.clamp(grad, -greatest, greatest)", "grad", PACKED_RANGE
+    ),
     "same noise at every step": Fault(
         "triton_kernels/noise.py", "step * STEP_STRIDE", "step * 0", SAME_NOISE
     ),
@@ -97,7 +105,13 @@ C_FAULTS = {
     "bf16 truncated": Fault("memory.h", "0x7FFF + ((words)narrow", "((words)narrow", SIXTEEN_BIT),
     "masters truncated": Fault("formats.h", "SPLAT(words, 0x8000)", "SPLAT(words, 0)", MASTERS),
     "biased 8-bit state": Fault("formats.h", "draw(hash, 2, 21)", "draw(hash, 2, 20)", PACKED_ROUNDING),
-    "stochastic zeros": Fault("formats.h", "narrow, draw(hash, 0", "narrow * 0, draw(hash, 0", FOURTH_RULE),
+    "stochastic zeros": Fault(
+        "formats.h", "narrow, draw(hash, 0, 16", "narrow * 0, draw(hash, 0, 16", FOURTH_RULE
+    ),
+    "fp16 subnormals are not lifted": Fault(
+        "formats.h", "magnitude < LEAST_NORMAL_FP16", "magnitude < 0", FP16_ROUNDING
+    ),
+    "8-bit state takes any gradient": Fault("update.h", "if (GREATEST_GRAD)", "if (0)", PACKED_RANGE),
     "no guard for NaN": Fault("memory.h", "PARAM != BFLOAT16 || GRAD != BFLOAT16", "PARAM != BFLOAT16", NAN),
     "same noise at every step": Fault("noise.h", "step * STEP_STRIDE", "step * 0", SAME_NOISE),
     "the norm forgets a batch": Fault("norm.h", "if (is_first) *norm = 0", "*norm = 0", NORM),

@@ -310,7 +310,8 @@ def test_atens_op_serves_16_bit_parameters_without_triton(kind, dtype, clips):
     params = [TRITON.param(5000, dtype=dtype), TRITON.param(3, dtype=dtype)]
     wide = clones(params, torch.float32)
     options = {"backend": "auto", "foreach": True, "max_grad_norm": 1.0 if clips else None}
-    ours, truth = TRITON.make(kind, params, **options), TRITON.truth.make(kind, wide)
+    ours = TRITON.make(kind, params, stochastic_rounding=False, **options)
+    truth = TRITON.truth.make(kind, wide)
     for _ in range(2):
         TRITON.give_grads(params)
         with no_synchronising():

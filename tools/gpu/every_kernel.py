@@ -21,13 +21,13 @@ _FORMATS: list[tuple[torch.dtype, dict[str, Any]]] = [
     (torch.float64, _GRADIENT_OPTIONS),
     (torch.bfloat16, _GRADIENT_OPTIONS),
     (torch.bfloat16, {"master_weights": True, "state_bits": 16}),
-    (torch.bfloat16, {"stochastic_rounding": True}),
-    (torch.float16, {"stochastic_rounding": True}),
+    (torch.bfloat16, {"stochastic_rounding": False}),
+    (torch.float16, {}),
     (torch.float16, {"master_weights": True, "fused": True}),
 ]
 _ADAM_ONLY: list[tuple[torch.dtype, dict[str, Any]]] = [
     (torch.float32, {"amsgrad": True}),
-    (torch.bfloat16, {"stochastic_rounding": True, "state_bits": 8}),
+    (torch.bfloat16, {"state_bits": 8}),
     (torch.bfloat16, {"master_weights": True, "state_bits": 8, "ema_decay": 0.9}),
 ]
 # Matrices of those sizes, with a pair that is orthogonalised as one stack.

@@ -21,19 +21,19 @@ _RULES: dict[str, tuple[str, dict[str, Any]]] = {
     "Adam amsgrad": ("Adam", {"amsgrad": True}),
 }
 _BF16, _FP16, _FP32 = torch.bfloat16, torch.float16, torch.float32
-_MASTER, _STOCHASTIC = {"master_weights": True}, {"stochastic_rounding": True}
+_MASTER, _NEAREST = {"master_weights": True}, {"stochastic_rounding": False}
 # The parameter's dtype, the gradient's, and the options.
 _STORAGE: dict[str, tuple[torch.dtype, torch.dtype, dict[str, Any]]] = {
     "fp32": (_FP32, _FP32, {}),
     "fp64": (torch.float64, torch.float64, {}),
-    "bf16": (_BF16, _BF16, {}),
-    "fp16": (_FP16, _FP16, {}),
+    "bf16 nearest": (_BF16, _BF16, _NEAREST),
+    "fp16 nearest": (_FP16, _FP16, _NEAREST),
     "bf16 master": (_BF16, _BF16, _MASTER),
     "fp16 master": (_FP16, _FP16, _MASTER),
-    "bf16, fp32 grad": (_BF16, _FP32, {}),
-    "bf16 stochastic": (_BF16, _BF16, _STOCHASTIC),
-    "fp16 stochastic": (_FP16, _FP16, _STOCHASTIC),
-    "bf16 stochastic, 8-bit state": (_BF16, _BF16, {**_STOCHASTIC, "state_bits": 8}),
+    "bf16 stochastic, fp32 grad": (_BF16, _FP32, {}),
+    "bf16 stochastic": (_BF16, _BF16, {}),
+    "fp16 stochastic": (_FP16, _FP16, {}),
+    "bf16 stochastic, 8-bit state": (_BF16, _BF16, {"state_bits": 8}),
     "bf16 master, 16-bit state": (_BF16, _BF16, {**_MASTER, "state_bits": 16}),
     "bf16 master, 8-bit state": (_BF16, _BF16, {**_MASTER, "state_bits": 8}),
     "fp32, 16-bit state": (_FP32, _FP32, {"state_bits": 16}),
@@ -75,7 +75,7 @@ def variant_launches() -> Iterator[Variant]:
         step = _step_of(kind, (_SIZE,), storage, extras, **rule_options)
         yield from _recorded(step, [rule], storage=storage, extras=extras)
     yield from _muon_variants()
-    for storage in ("fp32", "bf16"):
+    for storage in ("fp32", "bf16 stochastic"):
         weight, grad, mean, square, update = (
             [torch.zeros(_SIZE, dtype=_STORAGE[storage][0])] for _ in range(5)
         )
