@@ -15,7 +15,6 @@ from ._optimizer.requests import param_names
 from ._options import Options, SharedOptions
 from ._rules import muon
 from ._rules.base import Hyper, Rule, TensorMismatch
-from ._step.matrix_driver import MatrixDriver
 from ._torch_private import disable_dynamo
 
 __all__ = ["Muon"]
@@ -72,7 +71,6 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     """
 
     _torch_class = torch.optim.Muon
-    _driver_class = MatrixDriver
     _family = "Muon"
     _optional_keys = (
         *("use_muon", "flatten", "transposed", "split_sizes", "maximize"),

@@ -1,5 +1,7 @@
 """Run by `test_muon_ranks.py` as real processes: SCENARIOS WORLD_SIZE BACKEND DEVICE FOLDER.
 
+DEVICE is `cpu`, `cuda` for a GPU each and NCCL, or `cuda:0` for one GPU that all ranks share through gloo.
+
 Each scenario compares with Muon in one process, on whole matrices. Parameters are mostly fp64, because they
 then iterate in fp64, and any slip shows far above the rounding.
 """
@@ -41,6 +43,8 @@ import torch_ext_optim
 from torch_ext_optim import muon_groups
 
 F64, F32, BF16 = torch.float64, torch.float32, torch.bfloat16
+# With plain "gloo", a mesh of GPUs would make an NCCL group for itself.
+BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "cuda:0": "cpu:gloo,cuda:gloo"}
 # Group keys, with shapes that suit them. Most shapes shard unevenly, and some leave a rank with nothing.
 LAYOUTS = [
     ({}, [(13, 5), (5, 13), (5, 13), (8, 8), (1, 6), (6, 1), (4, 0)]),
@@ -74,6 +78,13 @@ def mesh_of(device, *shape):
 
 def whole(tensor):
     """A copy on the CPU. An offloaded shard goes to its mesh's device to be gathered."""
+    if isinstance(tensor, DTensor) and dist.get_backend() == BACKENDS["cuda:0"]:
+        # Only Muon's own collectives are to depend on what gloo can do with CUDA tensors.
+        mesh, form = (
+            DeviceMesh.from_group(dist.group.WORLD, "cpu"),
+            {"shape": tensor.shape, "stride": tensor.stride()},
+        )
+        tensor = DTensor.from_local(tensor.detach().to_local().cpu(), mesh, tensor.placements, **form)
     if isinstance(tensor, DTensor):
         tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
     return tensor.detach().to("cpu", copy=True)
@@ -168,6 +179,13 @@ class Twins:
         for param, state in self.sharded.state.items():
             assert all(value.placements == param.placements for value in state.values() if value.dim())
 
+    def assert_shards_agree(self):
+        """Unlike `assert_agree`, this needs no gathering, which DTensor gets wrong for some placements."""
+        wanted = [
+            placed_like(param, twin.detach()) for param, twin in zip(self.params, params_of(self.alone))
+        ]
+        assert_near([param.to_local() for param in self.params], [each.to_local() for each in wanted])
+
     def reasons(self):
         return [route.reason for route in self.sharded.explain()]
 
@@ -229,12 +247,55 @@ def every_pair_of_placements(impl, folder):
         assert_format_agrees(impl, name, mesh, [Replicate(), Shard(1)])
 
 
-def no_fast_path(impl, folder):
+def packed_rows(impl, folder):
     """Each rank holds rows from both halves of a matrix, as for a fused gate and up projection."""
-    groups = [({"split_sizes": (7, 5)}, [(12, 5)]), ({"flatten": True}, [(12, 2, 3), (9, 2, 3)])]
+    groups = [({"split_sizes": (7, 5)}, [(12, 5)] * 3), ({"flatten": True}, [(12, 2, 3), (9, 2, 3), (1, 4)])]
     twins = Twins(impl, groups, mesh_of(impl.device), [_StridedShard(0, split_factor=2)]).train()
-    twins.assert_agree()
-    assert all("no fast path" in reason for reason in twins.reasons())
+    twins.assert_shards_agree()
+    assert all("one rank gathers" in reason for reason in twins.reasons())
+
+
+def fsdp2_over_packed_rows(impl, folder):
+    """transformers shards fused layers and experts in this way. The test cuts its own shards."""
+    mesh = mesh_of(impl.device, 2, 2)
+    data_rank, tensor_rank = mesh.get_coordinate()
+
+    def own(tensor, dim):
+        packed = torch.cat([half.chunk(2, dim)[tensor_rank] for half in tensor.chunk(2, dim)], dim)
+        return packed.chunk(2)[data_rank].contiguous()
+
+    def sharded_zeros(shape, dim):
+        layer, packed = nn.Module(), [_StridedShard(dim, split_factor=2)]
+        zeros = torch.zeros(shape, dtype=F64, device=impl.device)
+        layer.weight = nn.Parameter(distribute_tensor(zeros, mesh["tp"], packed, src_data_rank=None))
+        return fully_shard(layer, mesh=mesh["dp"]).weight
+
+    def as_gradient(param, shard, placements):
+        return DTensor.from_local(
+            shard, param.device_mesh, placements, shape=param.shape, stride=param.stride()
+        )
+
+    experts = {"flatten": False, "split_sizes": (5, 3)}
+    for shape, dim, keys in [
+        ((16, 12), 0, {}),
+        ((4, 8, 6), 1, experts),
+        ((4, 6, 8), 2, experts | {"transposed": True}),
+    ]:
+        torch.manual_seed(0)
+        param, alone = sharded_zeros(shape, dim), torch.zeros(shape, dtype=F64, device=impl.device)
+        alone.grad = torch.randn_like(alone)
+        param.grad = as_gradient(param, own(alone.grad, dim), param.placements)
+        for each in (param, alone):
+            impl.make("Muon", [{"params": [each], **keys}]).step()
+        assert_near([param.to_local()], [own(alone, dim)])
+
+    param = sharded_zeros((16, 12), 0)
+    if internals.torch_private.is_strided_shard(param.placements[0]):
+        with pytest.raises(ValueError, match="split_sizes needs the order of its outputs"):
+            impl.make("Muon", [{"params": [param], "split_sizes": (8, 8)}])
+        param.grad = as_gradient(param, impl.randn(16, 12, dtype=F64), [Partial(), Partial()])
+        with pytest.raises(RuntimeError, match="cannot rightly move its gradient"):
+            impl.make("Muon", [param]).step()
 
 
 def experts(impl, folder):
@@ -242,7 +303,7 @@ def experts(impl, folder):
     with exchanges() as sent:
         twins = Twins(impl, stacks, mesh_of(impl.device), [Shard(0)]).train()
     twins.assert_agree()
-    assert not sent.called and profile_of(twins.sharded)[0] == 0
+    assert not sent.called
     with chunks_of(90):
         Twins(impl, stacks, mesh_of(impl.device), [Shard(2)]).train().assert_agree()
 
@@ -256,8 +317,9 @@ def experts_sharded_both_ways(impl, folder):
     twins = Twins(
         impl, [({"flatten": False}, [(8, 3, 5)])], mesh, [_StridedShard(0, split_factor=2), Shard(0)]
     )
-    twins.train().assert_agree()
-    assert profile_of(twins.sharded)[0] == 0
+    with exchanges() as sent:
+        twins.train().assert_agree()
+    assert not sent.called
 
 
 def rank_outside_the_mesh(impl, folder):
@@ -265,6 +327,35 @@ def rank_outside_the_mesh(impl, folder):
     twins = Twins(impl, LAYOUTS, DeviceMesh(impl.device, [1, 2]), [Shard(0)]).train()
     if dist.get_rank() in (1, 2):
         assert_near(outcome(twins.sharded), outcome(twins.alone))
+
+
+def meshes_in_any_order(impl, folder):
+    """The meshes overlap in a chain. Odd ranks list their matrices backwards, and leave out the others'."""
+    rank, links = dist.get_rank(), [[2, 3], [0, 1], [1, 2], [1, 2]]
+    sites = [
+        (DeviceMesh(impl.device, ranks, mesh_dim_names=(name,)), [Shard(0)])
+        for name, ranks in zip("abcd", links)
+    ]
+    twins = Twins(impl, [({}, [(6, 5)] * len(links))], None, sites)
+    own = [number for number, ranks in enumerate(links) if rank in ranks]
+    optimizer = impl.make(
+        "Muon", [twins.params[number] for number in own[::-1]] if rank % 2 else twins.params
+    )
+    for refusing in range(4):
+        twins.give_grads()
+        if rank == refusing:
+            twins.params[own[0]].grad = None
+        with pytest.raises(RuntimeError, match="gradients for different sharded matrices"):
+            optimizer.step()
+    twins.give_grads()
+    for number in {1, 2} & {*own}:  # Partial sums, which not every rank has.
+        twins.params[number].grad = DTensor.from_local(
+            params_of(twins.alone)[number].grad / 2, sites[number][0], [Partial()]
+        )
+    optimizer.step()
+    twins.alone.step()
+    for number in own:
+        assert_near([whole(twins.params[number])], [whole(params_of(twins.alone)[number])])
 
 
 def ranks_that_differ_in_strides_and_paths(impl, folder):
@@ -326,11 +417,26 @@ def bounded_scratch(impl, folder):
     assert max(tensor.untyped_storage().nbytes() for tensor in buffers) == chunk * F64.itemsize
 
 
+def exchange_in_16_bits(impl, folder):
+    """Where the iteration runs in 16 bits, fp32 matrices of any size travel in 16 bits too."""
+    with internals.iteration_in_16_bits(), exchanges() as sent:
+        twins = Twins(impl, [({}, [(40, 64)] * 2)], mesh_of(impl.device), [Shard(0)], F32, lr=1.0, eps=0.0)
+        starts = outcome(twins.alone)
+        twins.give_grads()
+        for pair, size in zip(zip(twins.params, params_of(twins.alone)), (1e-30, 1e30)):
+            for param in pair:
+                param.grad *= size
+        twins.step()
+    assert [call.args[1].dtype for call in sent.call_args_list] == [BF16] * 2
+    for got, want, start in zip(outcome(twins.sharded), outcome(twins.alone), starts):
+        assert (got - want).norm() < 0.03 * (want - start).norm()
+
+
 # ---------------------------------------------------------------------------------------------- Refusals
 @contextmanager
 def refused_everywhere(twins, message):
     before = outcome(twins.sharded)
-    with pytest.raises(RuntimeError, match=message):
+    with pytest.raises((RuntimeError, TypeError), match=message):
         yield
     assert_same_bits(outcome(twins.sharded), before)
 
@@ -380,6 +486,38 @@ def disagreements(impl, folder):
         mock.patch.dict(state, {"momentum_buffer": "damaged"} if is_last else {}),
     ):
         twins.sharded.step()
+
+
+def disagreements_on_keys(impl, folder):
+    """Each of these keys changes which rank gets which matrix, or whether a rank comes to the exchange."""
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    groups = [({}, [(6, 6)]), ({"flatten": False}, [(6, 6, 6)])]
+    twins = Twins(impl, groups, mesh_of(impl.device), [Shard(0)])
+    twins.give_grads()
+    for number, keys, message in [
+        (0, {"eps": 1e-8}, "group keys"),
+        (0, {"use_muon": False, "betas": (0.9, 0.99)}, "group keys"),
+        (1, {"flatten": True}, "group keys"),
+        (0, {"lr": "1e-3"}, "lr must be a number" if is_last else "another rank refused"),
+    ]:
+        with (
+            refused_everywhere(twins, message),
+            mock.patch.dict(twins.sharded.param_groups[number], keys if is_last else {}),
+        ):
+            twins.sharded.step()
+
+    # To move this gradient, the last rank would start a collective that no other joins.
+    partial = DTensor.from_local(impl.randn(6, 6, 6, dtype=F64), mesh_of(impl.device), [Partial()])
+    twins.params[1].grad = partial if is_last else None
+    with refused_everywhere(twins, "gradients for different sharded matrices"):
+        twins.sharded.step()
+    twins.train(1).assert_agree()
+
+
+def disagreements_without_a_cpu_backend(impl, folder):
+    """The ranks then compare on their mesh's device, as after `init_process_group("nccl")`."""
+    with mock.patch.object(dist, "get_backend_config", lambda group=None: "cuda:nccl"):
+        disagreements_on_keys(impl, folder)
 
 
 def disagreement_in_one_of_two_meshes(impl, folder):
@@ -492,7 +630,10 @@ def cpu_offload(impl, folder):
     """The shards are on the CPU whatever the device, so the optimizer chooses its own path."""
     policy = CPUOffloadPolicy(pin_memory=impl.device == "cuda")
     model = sharded(new_model(impl), mesh_of(impl.device), offload_policy=policy)
-    assert_fsdp2_is_right(Impl("auto", impl.device), model)
+    optimizer, devices = assert_fsdp2_is_right(Impl("auto", impl.device), model), set()
+    with internals.iteration_replaced_by(lambda stack: devices.add(stack.device.type)):
+        optimizer.step()
+    assert devices <= {impl.device} and (devices or dist.get_rank())  # Even if no rank cuts the matrices.
 
 
 def with_tensor_parallelism(model, mesh):
@@ -539,8 +680,9 @@ def shared_work_in_backward(impl, folder):
         twins.sharded.step_in_backward(),
     ):
         loss.backward()
-    # In each of two buckets, this rank receives one whole matrix.
-    assert [call.args[0].numel() for call in sent.call_args_list[::2]] == [12 * 12] * 2
+    # In each of two buckets, this rank receives one whole matrix. A lone rank has them already.
+    received = [call.args[0].numel() for call in sent.call_args_list[::2]]
+    assert received == ([12 * 12] * 2 if dist.get_world_size() > 1 else [])
 
 
 def ddp(impl, folder):
@@ -669,17 +811,17 @@ def deepspeed_zero(impl, folder):
 def run_rank(rank, scenarios, world_size, backend, device, folder):
     torch.set_num_threads(1)
     warnings.filterwarnings("error", module="torch_ext_optim")
-    if device == "cuda":
-        torch.cuda.set_device(rank)
+    if device != "cpu":
+        torch.cuda.set_device(rank if device == "cuda" else device)
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
+        BACKENDS[device],
         store=dist.FileStore(str(folder / f"store-of-{world_size}"), world_size),
         rank=rank,
         world_size=world_size,
         timeout=datetime.timedelta(seconds=120),
     )
     for scenario in scenarios.split(","):
-        globals()[scenario](Impl(backend, device, {"backend": backend}, backend), folder)
+        globals()[scenario](Impl(backend, torch.device(device).type, {"backend": backend}, backend), folder)
     dist.barrier()
     dist.destroy_process_group()
     print(f"rank {rank} passed", flush=True)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import GPU_FOREACH, assert_same_bits, internals
+from support import FOREACH, GPU_FOREACH, assert_same_bits, internals
 from support.muon_formula import (
     BF16,
     FP64,
@@ -184,6 +184,15 @@ def test_a_compiled_training_step_with_muon_compiles_once():
         return optimizer
 
     assert_follows(GPU_FOREACH, story)
+
+
+def test_a_schedule_on_the_coefficients_leaves_nothing_behind():
+    param = FOREACH.param(4, 4)
+    optimizer = FOREACH.make("Muon", [param])
+    for step in range(5):
+        optimizer.param_groups[0]["ns_coefficients"] = (3.4 - 0.01 * step, -4.775, 2.0315)
+        FOREACH.train(optimizer, [param], 1)
+    assert len(internals.known_kinds(optimizer)) == 1
 
 
 def test_steady_training_with_muon_plans_once(impl):

@@ -34,10 +34,13 @@ FOR_ANY_NUMBER_OF_RANKS = [
 ]
 FOR_TWO_RANKS = [
     *FOR_ANY_NUMBER_OF_RANKS,
-    *(["no_fast_path"] if torch.__version__ >= "2.13" else []),  # torch 2.11 cannot gather its placement.
+    "packed_rows",
+    "exchange_in_16_bits",
     "shared_work",
     "bounded_scratch",
     "disagreements",
+    "disagreements_on_keys",
+    "disagreements_without_a_cpu_backend",
     "odd_dtensors",
     "tensor_parallelism",
     "zero_redundancy",
@@ -49,8 +52,24 @@ FOR_FOUR_RANKS = [
     "rank_outside_the_mesh",
     "shared_work",
     "disagreement_in_one_of_two_meshes",
+    "meshes_in_any_order",
     "hsdp",
+    "fsdp2_over_packed_rows",
     "fsdp2_with_tensor_parallelism",
+]
+# These need nothing of gloo but Muon's own collectives, and the norm's.
+FOR_A_SHARED_GPU = [
+    "layouts",
+    "main_formats",
+    "experts",
+    "packed_rows",
+    "exchange_in_16_bits",
+    "ranks_that_differ_in_strides_and_paths",
+    "bounded_scratch",
+    "shared_work_in_backward",
+    "disagreements",
+    "disagreements_on_keys",
+    "disagreements_without_a_cpu_backend",
 ]
 
 
@@ -79,6 +98,11 @@ def test_three_ranks_on_every_backend_and_resuming_on_one(backend, tmp_path):
 
 
 @pytest.mark.exhaustive
+def test_one_rank_as_on_a_single_gpu(tmp_path):
+    launch(FOR_ANY_NUMBER_OF_RANKS, 1, USUAL_BACKEND, tmp_path)
+
+
+@pytest.mark.exhaustive
 def test_every_pair_of_placements_on_six_ranks(tmp_path):
     launch(["every_pair_of_placements", "fsdp2_with_tensor_parallelism"], 6, "foreach", tmp_path)
 
@@ -91,6 +115,15 @@ def test_on_nccl(world_size, backend, tmp_path):
         pytest.skip(f"needs {world_size} GPUs")
     scenarios = {1: FOR_ANY_NUMBER_OF_RANKS, 2: FOR_TWO_RANKS, 4: FOR_FOUR_RANKS}[world_size]
     launch(scenarios, world_size, backend, tmp_path, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "backend", ["foreach", "triton"] if CUDA else [pytest.param("foreach", marks=pytest.mark.exhaustive)]
+)
+def test_two_gloo_ranks_that_share_a_gpu(backend, tmp_path):
+    """NCCL refuses two ranks on one GPU. Without a GPU, this only shows that the scenarios hold."""
+    launch(FOR_A_SHARED_GPU, 2, backend, tmp_path, "cuda:0" if CUDA else "cpu")
 
 
 def test_the_zero_redundancy_example_shares_out_the_state_and_resumes_exactly(tmp_path):

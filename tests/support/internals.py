@@ -17,7 +17,7 @@ from torch_ext_optim._matrices.recipe import Recipe
 from torch_ext_optim._optimizer import in_backward, requests
 from torch_ext_optim._optimizer.base import FusedOptimizer
 from torch_ext_optim._rules import base as rules
-from torch_ext_optim._step import inspection, planner, router
+from torch_ext_optim._step import count_placement, inspection, planner, router
 from torch_ext_optim._tensors import dtypes, overlap, sharding
 
 __all__ = [
@@ -60,7 +60,7 @@ def kernel_module(name):
 
 def counts_as_on_a_gpu():
     """Tensor ops then run as they do on a GPU, where the host never reads a count or a decision."""
-    return mock.patch.object(router, "counts_on_device", lambda *args: True)
+    return mock.patch.object(count_placement, "counts_on_device", lambda *args: True)
 
 
 def without_the_c_kernel():
@@ -102,6 +102,10 @@ def kept_scratch(optimizer):
     return list(batch.runner._pool.lists_by_block.values())
 
 
+def known_kinds(optimizer):
+    return list(optimizer._core.driver._planner.inspector._makers)
+
+
 def iteration_replaced_by(function):
     """Muon then calls `function` on each stack of directions in its scratch, and does not iterate."""
     return mock.patch.object(Recipe, "orthogonalise_", lambda recipe, stack: function(stack))
@@ -110,6 +114,11 @@ def iteration_replaced_by(function):
 def without_the_iteration():
     """What is left of Muon is elementwise, and so can be checked to the last bits on any device."""
     return iteration_replaced_by(lambda stack: None)
+
+
+def iteration_in_16_bits():
+    """A CPU then iterates in bf16, however slowly, on matrices that are not thin."""
+    return mock.patch.object(arithmetic, "_cpu_multiplies_bf16", lambda: True)
 
 
 def chunks_of(size):

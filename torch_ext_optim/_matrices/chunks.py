@@ -40,8 +40,10 @@ class Piece(NamedTuple):
 class Site(NamedTuple):
     """What the pieces of a chunk have in common."""
 
-    device: torch.device
-    dtype: torch.dtype  # Of the scratch.
+    device: torch.device  # This field and the next are the scratch's.
+    dtype: torch.dtype
+    iterating_device: torch.device
+    sent_dtype: torch.dtype  # In which matrices travel to the rank and the device that iterate on them.
     spread: Spread | None
 
     @property
@@ -52,7 +54,7 @@ class Site(NamedTuple):
 
 def cut_into_chunks(params: list[Piece], site: Site) -> Iterator[list[list[Piece]]]:
     """For each chunk, each rank's share of the pieces. Within a share, like pieces are adjacent."""
-    limit, ranks = CPU_CHUNK if site.device.type == "cpu" else DEVICE_CHUNK, site.ranks
+    limit, ranks = CPU_CHUNK if site.iterating_device.type == "cpu" else DEVICE_CHUNK, site.ranks
     alike: dict[Hashable, list[Piece]] = {}
     for param in params:
         for piece in _pieces_of(param, limit, ranks):

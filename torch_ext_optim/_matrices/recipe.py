@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from .arithmetic import method_for
 from .error_bound import Step
 from .newton_schulz import orthogonalise_
 
@@ -39,6 +41,13 @@ class Recipe(NamedTuple):
         rows, *rest = shape[self.stacked_dims(shape) :]
         return rows, math.prod(rest)
 
+    def split_dims(self, shape: Sequence[int]) -> range:
+        """The dimensions of such a tensor along which `split_sizes` counts, if it is set."""
+        rows = self.stacked_dims(shape)
+        if self.split_sizes is None:
+            return range(0)
+        return range(rows + 1, len(shape)) if self.transposed else range(rows, rows + 1)
+
     def misfit(self, shape: Sequence[int]) -> str | None:
         """Why this recipe does not say where the matrices are in a tensor of this shape, if it does not."""
         if len(shape) < 2:
@@ -61,11 +70,20 @@ class Recipe(NamedTuple):
 
     def work(self, shape: Sequence[int]) -> int:
         """About how many multiplications a step of the iteration takes for a tensor of this shape."""
+        matrices = math.prod(shape[: self.stacked_dims(shape)])
+        return matrices * sum(short * short * (2 * long + short) for short, long in self._block_sides(shape))
+
+    def iterates_in_16_bits(self, shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether all of such a tensor's blocks do. Raises RuntimeError if the device cannot iterate."""
+        sides = set(self._block_sides(shape)) if math.prod(shape) else set()
+        methods = [method_for(device, dtype, *each, self.steps) for each in sides]
+        return bool(methods) and all(method.arithmetic.dtype.itemsize == 2 for method in methods)
+
+    def _block_sides(self, shape: Sequence[int]) -> list[tuple[int, int]]:
+        """The short side and the long side of each block of a matrix."""
         rows, columns = self.stored_matrix(shape)
         outputs, inputs = (columns, rows) if self.transposed else (rows, columns)
-        blocks = [sorted((size, inputs)) for size in self.split_sizes or (outputs,)]
-        matrices = math.prod(shape[: self.stacked_dims(shape)])
-        return matrices * sum(short * short * (2 * long + short) for short, long in blocks)
+        return [(min(size, inputs), max(size, inputs)) for size in self.split_sizes or (outputs,)]
 
     def orthogonalise_(self, tensors: Tensor) -> None:
         """Orthogonalise and scale every matrix, in place. `tensors` is a contiguous stack of like tensors."""

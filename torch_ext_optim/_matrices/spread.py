@@ -14,22 +14,26 @@ from .recipe import Recipe
 
 
 class Cut(NamedTuple):
-    """The ranks along one dimension of a mesh hold consecutive slices of one dimension of a tensor."""
+    """The ranks along one dimension of a mesh hold consecutive slices of one dimension of a tensor.
+
+    With several packs, the dimension is first divided into those, and a rank holds its slice of each. That is
+    how tensor parallelism shards a fused weight, such as a gate and an up projection.
+    """
 
     mesh_dim: int
     dim: int
+    packs: int
+
+    def slice_lengths(self, length: int, ranks: int) -> list[tuple[int, ...]]:
+        """For each rank, the length of its slice of each pack."""
+        return list(zip(*(_chunk_lengths(pack, ranks) for pack in _chunk_lengths(length, self.packs))))
 
 
 class Spread(NamedTuple):
     """The shardings that cut through matrices. Any that deal out whole matrices are of no concern."""
 
     mesh: Any
-    placements: tuple[tuple[int, Any], ...]  # Each mesh dimension that cuts the matrices, with its placement.
-    cuts: tuple[Cut, ...]  # The same, as cuts that are made in turn. Empty if they cannot be put that way.
-
-    @property
-    def has_fast_path(self) -> bool:
-        return bool(self.cuts)
+    cuts: tuple[Cut, ...]  # In the order in which they are made.
 
     @property
     def ranks(self) -> int:
@@ -42,74 +46,89 @@ class Spread(NamedTuple):
     def local_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """What the cuts leave to this rank of a tensor of this shape."""
         lengths = list(shape)
-        for mesh_dim, dim in self.cuts:
-            by_rank = shard_lengths(lengths[dim], self.mesh.size(mesh_dim))
-            lengths[dim] = by_rank[self.mesh.get_local_rank(mesh_dim)]
+        for cut in self.cuts:
+            by_rank = cut.slice_lengths(lengths[cut.dim], self.mesh.size(cut.mesh_dim))
+            lengths[cut.dim] = sum(by_rank[self.mesh.get_local_rank(cut.mesh_dim)])
         return tuple(lengths)
-
-
-def spread_of(mesh: Any, placements: Sequence[Any] | None, stacked_dims: int) -> Spread | None:
-    """None if this rank holds only whole matrices, as it does of a plain tensor, which has no placements."""
-    if placements is None or not _holds_a_shard(mesh, placements):
-        return None
-    cutting = tuple(
-        (mesh_dim, placement)
-        for mesh_dim, placement in enumerate(placements)
-        if not placement.is_replicate() and mesh.size(mesh_dim) > 1 and placement.dim >= stacked_dims
-    )
-    return Spread(mesh, cutting, _cuts_in_turn(mesh, cutting)) if cutting else None
 
 
 def spread_of_param(param: Any, recipe: Recipe | None) -> Spread | None:
     """How ranks cut a parameter's matrices, if its rule has a recipe and they do."""
-    if recipe is None or not is_dtensor(param):
+    if recipe is None or not _holds_a_shard(param):
         return None
-    return spread_of(param.device_mesh, param.placements, recipe.stacked_dims(param.shape))
+    mesh, stacked_dims = param.device_mesh, recipe.stacked_dims(param.shape)
+    cuts: list[Cut] = []
+    for mesh_dim, placement in reversed(list(enumerate(param.placements))):
+        if not _is_known_shard(placement) or mesh.size(mesh_dim) == 1:
+            continue
+        if (dim := placement.dim % param.ndim) >= stacked_dims:
+            split_factor = placement.split_factor if is_strided_shard(placement) else 1
+            _insert_cut(cuts, Cut(mesh_dim, dim, packs=split_factor), mesh)
+    return Spread(mesh, tuple(cuts)) if cuts else None
 
 
-def _holds_a_shard(mesh: Any, placements: Sequence[Any]) -> bool:
-    """A rank outside the mesh holds nothing, and a step refuses a parameter that is a partial sum."""
-    return mesh.get_coordinate() is not None and not any(placement.is_partial() for placement in placements)
+def _insert_cut(cuts: list[Cut], cut: Cut, mesh: Any) -> None:
+    """`cuts` are those of later mesh dimensions. A cut usually comes before them all.
 
-
-def _cuts_in_turn(mesh: Any, placements: Sequence[tuple[int, Any]]) -> tuple[Cut, ...]:
-    """Shardings apply in the mesh's order, except that a strided one waits for `split_factor` slices.
-
-    That is how FSDP2 says that it shards the slices which tensor parallelism has made.
+    But if they make as many slices as the cut has packs, it is a plain cut of those slices. That is how FSDP2
+    says that it shards what tensor parallelism has sharded.
     """
+    slices_before = [1]  # For each place in `cuts`, the slices of this dimension that exist by then.
+    for other in cuts:
+        slices_before.append(slices_before[-1] * (mesh.size(other.mesh_dim) if other.dim == cut.dim else 1))
+    if cut.packs in slices_before:
+        cuts.insert(slices_before.index(cut.packs), cut._replace(packs=1))
+    else:
+        cuts.insert(0, cut)
+
+
+def _holds_a_shard(param: Any) -> bool:
+    """A rank outside the mesh holds nothing, and a step refuses a parameter that is a partial sum."""
+    if not is_dtensor(param) or param.device_mesh.get_coordinate() is None:
+        return False
+    return not any(placement.is_partial() for placement in param.placements)
+
+
+def _is_known_shard(placement: Any) -> bool:
     from torch.distributed.tensor import Shard  # Slow to import, unless DTensors are already in use.
 
-    cuts: list[Cut] = []
-    for mesh_dim, placement in reversed(placements):
-        if type(placement) is not Shard and not is_strided_shard(placement):
-            return ()
-        slices = placement.split_factor if is_strided_shard(placement) else 1
-        slices_before = [1]  # For each place in `cuts`, the slices of this dimension that exist by then.
-        for cut in cuts:
-            slices_before.append(
-                slices_before[-1] * (mesh.size(cut.mesh_dim) if cut.dim == placement.dim else 1)
-            )
-        if slices not in slices_before:
-            return ()
-        cuts.insert(slices_before.index(slices), Cut(mesh_dim, placement.dim))
-    return tuple(cuts)
+    return type(placement) is Shard or is_strided_shard(placement)
 
 
-def shard_misfit(param: Any, stacked_dims: int) -> str | None:
-    """Ranks work out each other's shapes, so a DTensor's shard of another shape would scramble a matrix."""
-    mesh, placements = param.device_mesh, param.placements
-    spread = spread_of(mesh, placements, stacked_dims)
-    if not _holds_a_shard(mesh, placements) or (spread and not spread.has_fast_path):
+def shard_misfit(param: Any, recipe: Recipe) -> str | None:
+    """Why ranks could not put this parameter's matrices together rightly, if they could not."""
+    if not _holds_a_shard(param):
         return None
-    shape = tuple(local(param).shape)
-    whole = (*shape[:stacked_dims], *param.shape[stacked_dims:])
-    expected = spread.local_shape(whole) if spread else whole
+    placements = param.placements
+    if not all(placement.is_replicate() or _is_known_shard(placement) for placement in placements):
+        return f"Muon does not know how to put its shards together, which are placed as {placements}"
+    if any(dim in recipe.split_dims(param.shape) for dim in doubly_strided_dims(param)):
+        # The iteration commutes with a permutation of rows, so only blocks need to know which row is which.
+        return (
+            f"split_sizes needs the order of its outputs, and for {placements} FSDP2 and DTensor disagree on "
+            "that order. Leave out split_sizes, or have FSDP2 shard another dimension"
+        )
+    # Ranks work out each other's shapes, so a shard of another shape would scramble a matrix.
+    shape, stacked_dims = tuple(local(param).shape), recipe.stacked_dims(param.shape)
+    expected = (*shape[:stacked_dims], *param.shape[stacked_dims:])
+    if spread := spread_of_param(param, recipe):
+        expected = spread.local_shape(expected)
     if shape == expected:
         return None
     return f"its shard has shape {shape}, where {placements} would give this rank {expected}"
 
 
-def shard_lengths(length: int, ranks: int) -> list[int]:
-    """How many of a dimension's entries each rank holds after a cut. The last ranks may hold none."""
-    longest = -(-length // ranks)
-    return [max(0, min(longest, length - rank * longest)) for rank in range(ranks)]
+def doubly_strided_dims(tensor: Any) -> set[int]:
+    """The dimensions of a DTensor that several strided shards cut, as FSDP2 over packed parallelism does."""
+    dims = [
+        placement.dim % tensor.ndim
+        for placement, ranks in zip(tensor.placements, tensor.device_mesh.shape)
+        if is_strided_shard(placement) and ranks > 1
+    ]
+    return {dim for dim in dims if dims.count(dim) > 1}
+
+
+def _chunk_lengths(length: int, count: int) -> list[int]:
+    """As `torch.chunk` divides a length. The last chunks may be empty."""
+    longest = -(-length // count)
+    return [max(0, min(longest, length - number * longest)) for number in range(count)]

@@ -14,7 +14,6 @@ from .._routing import Route
 from .._rules.adam import check_betas_fit_8_bits
 from .._rules.base import Hyper, Rule, TensorMismatch
 from .._state.slots import storage_for
-from .._step.driver import Driver
 from .._step.request import NO_SCALING
 from .._tensors.dtypes import DTYPES
 from .._torch_private import disable_dynamo
@@ -35,7 +34,6 @@ class FusedOptimizer(torch.optim.Optimizer):
     """The base of our optimizers. List it before the `torch.optim` class, if any, among a class's bases."""
 
     _torch_class: ClassVar[type[torch.optim.Optimizer]]  # The class that a subclass stands in for.
-    _driver_class: ClassVar[type[Driver]] = Driver
     _family: ClassVar[str | None] = None  # Selects the options that only some optimizers have.
     _optional_keys: ClassVar[tuple[str, ...]] = ()  # Group keys that it reads, and that have no default.
 
@@ -62,7 +60,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if not isinstance(params, Tensor):  # For which torch raises its own error.
             params = list(params)
         first_group = params[0] if isinstance(params, list) and params else None
-        self._core = Core(choices.from_arguments(options, first_group, self._family), self._driver_class)
+        self._core = Core(choices.from_arguments(options, first_group, self._family))
         defaults = plain_values(defaults, defaults, self._tensor_keys(defaults))
         if not defaults.get("differentiable"):  # Our errors name the argument where torch's would not.
             self._read_group(defaults, self._core.driver.options)
@@ -395,7 +393,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__setstate__({key: value for key, value in state.items() if key != _PICKLE_KEY})
         if own is not None:
             own = own if "stated" in own else old_pickles.migrated(own, len(self.param_groups))
-            self._core = restore_core(own, self._driver_class)
+            self._core = restore_core(own)
         if own is not None or "_core" in state or "_step_driver" in state:
             context = self._context()
             context.choose(context.core.choices)

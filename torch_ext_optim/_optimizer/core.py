@@ -45,9 +45,9 @@ class WrapperRecord:
 class Core:
     """One object, so that a wrapper which forwards only the reading of attributes shares all of it."""
 
-    def __init__(self, choices: Choices, driver_class: type[Driver]) -> None:
+    def __init__(self, choices: Choices) -> None:
         self.choices = choices
-        self.driver = driver_class(choices.in_force())
+        self.driver = Driver(choices.in_force())
         self.block = OpenBlock()
         self.formats = FormatRecord()
         self.wrapper: WrapperRecord | None = None  # Set only while a wrapper may be around the optimizer.
@@ -78,15 +78,13 @@ class Core:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A subclass may copy or pickle its whole `__dict__`."""
-        return restore_core, (self.for_pickle(), type(self.driver))
+        return restore_core, (self.for_pickle(),)
 
 
-def restore_core(fields: dict[str, Any], driver_class: type[Driver]) -> Core:
+def restore_core(fields: dict[str, Any]) -> Core:
     """The reverse of `Core.for_pickle`. Pickles name this function, so it must stay here."""
     shard_group = {"shard_group": fields["shard_group"].group} if fields["shard_group"] else {}
-    core = Core(
-        Choices(fields["stated"] | shard_group, fields["loaded"], fields["loaded_keys"]), driver_class
-    )
+    core = Core(Choices(fields["stated"] | shard_group, fields["loaded"], fields["loaded_keys"]))
     core.driver.monitor.skipped_before = fields["skipped_steps"]
     core.groups_added, core.blank_momentum = fields["groups_added"], fields["blank_momentum"]
     core.is_untrained = False

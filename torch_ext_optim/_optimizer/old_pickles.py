@@ -37,7 +37,7 @@ def core_among(attributes: dict[str, Any]) -> Core:
         "ema_decay": vars(driver).get("ema_decay"),
         "skipped_steps": driver.monitor.skipped_before,
     }
-    core = restore_core(migrated(old, len(attributes["param_groups"])), type(driver))
+    core = restore_core(migrated(old, len(attributes["param_groups"])))
     core.driver.monitor.decision = driver.monitor.decision
     core.blank_momentum = getattr(phase, "blank_momentum", False)
     return core

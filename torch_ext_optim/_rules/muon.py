@@ -1,8 +1,8 @@
 """Muon's momentum, and its param groups. The Triton and C kernels have twins, in their `rules/` folders.
 
-A step has three parts, which `_step/matrix_round.py` runs in turn. This rule is the first: it advances the
+A step has three parts, which `_step/muon/round.py` runs in turn. This rule is the first: it advances the
 momentum, and writes each parameter's direction to scratch memory. The directions are then orthogonalised.
-Last, plain SGD takes them for gradients, with decoupled weight decay.
+Last, they move the weights, with decoupled weight decay.
 """
 
 import functools
@@ -17,7 +17,6 @@ from torch import Tensor
 from .._matrices.error_bound import Step, blows_up
 from .._matrices.recipe import RATE_FACTORS, Recipe
 from .._matrices.spread import shard_misfit
-from .._tensors.unwrap import is_dtensor
 from .._torch_private import flat_sharding_library
 from . import adam
 from .base import Hyper, Inputs, ListOps, Rule, TensorMismatch, read_scalar
@@ -60,7 +59,7 @@ class MuonRule(Rule):
             raise TensorMismatch("Muon does not support complex parameters")
         if misfit := self.recipe.misfit(param.shape):
             raise TensorMismatch(misfit)
-        if is_dtensor(param) and (misfit := shard_misfit(param, self.recipe.stacked_dims(param.shape))):
+        if misfit := shard_misfit(param, self.recipe):
             raise TensorMismatch(misfit)
 
 
@@ -76,6 +75,11 @@ class _AdamWBesideMuon(adam.AdamRule):
 
 
 _ADAMW_VARIANTS = {amsgrad: _AdamWBesideMuon(amsgrad, eps_hat=False) for amsgrad in (False, True)}
+
+
+def ranks_must_agree(rule: Rule) -> bool:
+    """True of all of a `Muon`'s rules, since a group might use AdamW on one rank and Muon on another."""
+    return rule.recipe is not None or type(rule) is _AdamWBesideMuon
 
 
 def refuse_flat_shard(param: Tensor) -> None:

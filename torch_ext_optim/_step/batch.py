@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
-from .._backends.interface import Addresses, BatchKind, MakeRunner, Members, Operands, picker
+from .._backends.interface import Addresses, Members, Operands, picker
 from .._state.slots import GRAD
 from .._tensors.memory_layout import first_freed
 from .._tensors.overlap import address_reader
@@ -25,15 +25,17 @@ class Batch:
     def __init__(self, request: Request, rows: list[int], verdicts: list[Verdict], groups: list[int]) -> None:
         """`rows` selects this batch's parameters from the request, and from `verdicts` and `groups`."""
         self.rows, self.pick = rows, picker(rows)
-        # The verdicts turned into columns: each field is now a tuple, with an entry for each parameter.
-        columns: Any = Verdict._make(zip(*self.pick(verdicts)))
-        self.kind: BatchKind = columns.kind[0]
-        self.make_runner: MakeRunner = columns.make_runner[0]
-        self._checks: tuple[TensorCheck, ...] = columns.check
+        own: list[Verdict] = self.pick(verdicts)
+        self.kind, self.passes = own[0].kind, own[0].passes
+        self._checks = [verdict.check for verdict in own]
         self.members = Members(
-            self.pick(groups), list(columns.form), list(columns.first_element), list(columns.wrapping)
+            self.pick(groups),
+            [verdict.form for verdict in own],
+            [verdict.first_element for verdict in own],
+            [verdict.wrapping for verdict in own],
         )
-        self.extents = {name: column for (name, _), column in zip(self.kind.dtypes, zip(*columns.extents))}
+        extents_by_operand = zip(*[verdict.extents for verdict in own])
+        self.extents = {name: extents for (name, _), extents in zip(self.kind.dtypes, extents_by_operand)}
         # If the user adds a key, such as another format's, the parameter needs the full check again.
         # `length_hint` is `len`, but gives 0 for a parameter whose state is None.
         self._state_sizes = list(map(operator.length_hint, self.pick(request.states)))
@@ -41,7 +43,7 @@ class Batch:
         self._list_checks: list[TensorCheck] | None = None
         self._address_of = address_reader(self.kind.device)
         self.addresses = Addresses({}, [])
-        self.runner = self.make_runner(self.members)
+        self.runner = own[0].make_runner(self.members)
 
     def fetch(self, request: Request) -> Operands:
         """This step's tensors, unchecked."""

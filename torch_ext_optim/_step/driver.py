@@ -14,6 +14,7 @@ from .._backends.tensor_ops.gradients import write_any_grads
 from .._options import Options
 from .._routing import Route
 from .._rules.base import TensorMismatch
+from .._rules.muon import ranks_must_agree
 from .._state.masters import full_weight, master_to_take_over
 from .._state.slots import UPDATE, WEIGHT
 from .._tensors.memory_layout import is_addressable
@@ -21,6 +22,9 @@ from .._tensors.sharding import misplaced_grads
 from .._tensors.unwrap import local
 from .._torch_private import is_fake, ops_are_intercepted, without_autocast
 from .gradient_norm import GradientMonitor
+from .misplaced_grads import describe_moves, move_grads, with_room_for_grads
+from .muon.agreement import RankAgreement
+from .muon.sites import with_gathering
 from .planner import Planner, Work, group_numbers
 from .request import NO_SCALING, Request, Scaling
 from .router import Router
@@ -33,6 +37,7 @@ class Driver:
         self.monitor = GradientMonitor(options)
         # Plans, tables and scratch serve one step at a time. Callers take the lock before they read state.
         self.lock = threading.RLock()
+        self._agreement = RankAgreement()
         self.set_options(options)
 
     def set_options(self, options: Options) -> None:
@@ -55,11 +60,25 @@ class Driver:
         intercepted, captured = ops_are_intercepted(), graph_capture.capturing_device()
 
         with torch.set_grad_enabled(False), without_autocast():
-            # Moving a gradient communicates, so it comes before planning, which one rank may have to repeat.
             misplaced = misplaced_grads(given.params, given.grads)
-            request = _with_grads_placed(given, misplaced) if misplaced else given
-            in_pass = "keep" if misplaced else wanted
-            work, grad_write = self._prepare(request, in_pass, monitored, intercepted, captured)
+            # All of an optimizer's rules answer alike, and a call may have none.
+            must_agree = any(ranks_must_agree(setup.rule) for setup in given.groups.setups[:1])
+            try:
+                if must_agree:
+                    self._agreement.refuse_flat_shards(given)
+                request = with_room_for_grads(given, misplaced) if misplaced else given
+                in_pass = "keep" if misplaced else wanted
+                work, grad_write = self._prepare(request, in_pass, monitored, intercepted, captured)
+            except Exception:
+                if must_agree:
+                    self.announce_refusal(given.all_params)
+                raise
+            if must_agree:
+                exchanges = describe_moves(given, misplaced) + work.plan.exchanges
+                self._agreement.confirm(request, exchanges, self.options.needs_norm)
+
+            if misplaced:  # The step's first collective, apart from the agreement's own.
+                move_grads(given, request, misplaced)
             controls = self._usual_controls[grad_write]
             if monitored:
                 controls = self.monitor.controls(work, request, scaling, controls, intercepted)
@@ -73,6 +92,7 @@ class Driver:
 
     def announce_refusal(self, params: list[Tensor]) -> None:
         """Tell any ranks that wait to compare this step that this rank will not take it."""
+        self._agreement.refuse(params)
 
     def _prepare(
         self,
@@ -125,16 +145,8 @@ class Driver:
                     raise request.refusal(row, mismatch) from None
                 routes.append(Route(name, "none", f"it is frozen, and a step would refuse it: {mismatch}"))
             else:
-                routes.append(Route(name, path, reason))
+                routes.append(with_gathering(Route(name, path, reason), param, setup.rule.recipe))
         return routes
-
-
-def _with_grads_placed(request: Request, misplaced: list[int]) -> Request:
-    """The request with the DTensor gradients of these rows sharded as their parameters are."""
-    grads = list(request.grads)
-    for row in misplaced:
-        grads[row] = grads[row].redistribute(placements=request.params[row].placements)  # type: ignore[attr-defined]
-    return request._replace(grads=grads)
 
 
 def _refuse_unreplayable(work: Work, request: Request, device: torch.device) -> None:

@@ -10,17 +10,19 @@ from .._backends.interface import BatchKind, CompileError, MakeRunner
 from .._options import Options
 from .._routing import KERNEL_PATHS, Path
 from .._state.completion import apply_changes, needed_changes
-from .._state.counts import count_dtype, is_shared
+from .._state.counts import count_dtype
 from .._state.parameter import check_parameter, check_writable, checked_tensors
 from .._state.slots import COUNT, GRAD, WEIGHT, State, Storage, storage_for
 from .._tensors.memory_layout import Form, extent, form_of, is_addressable, is_dense, is_opaque
 from .._tensors.sharding import first_element, sharding_of
 from .._tensors.unwrap import Wrapping, needs_unwrapping, wrapping_of
-from . import router
+from .count_placement import place_count
 from .freshness import TensorCheck, fetch_operands, tensor_check
+from .muon.pass_makers import PassMakers, pass_makers
 from .request import GroupSetup
+from .router import Router
+from .runners import runner_maker
 
-_CPU = torch.device("cpu")
 _MOST_FINDINGS = 8192  # Some models have new shapes every few steps, so the memory must be bounded.
 
 # Says whether a parameter, its gradient and its state look like those that a verdict was reached on.
@@ -33,6 +35,7 @@ class Verdict(NamedTuple):
 
     kind: BatchKind
     make_runner: MakeRunner  # The same object for all verdicts of one kind.
+    passes: PassMakers | None  # For Muon, these update the batch, and its own runner only takes the norm.
     check: TensorCheck  # Takes the parameter's operands.
     form: Form
     extents: tuple[int, ...]  # The bytes that each operand spans.
@@ -72,9 +75,9 @@ class _Memory(Generic[Finding]):
 class Inspector:
     """Raises `TensorMismatch` for a parameter that cannot be stepped, and changes nothing of the user's."""
 
-    def __init__(self, options: Options, paths: router.Router, intercepted: bool) -> None:
-        self._options, self._router, self._intercepted = options, paths, intercepted
-        self._runner_makers: dict[BatchKind, MakeRunner] = {}
+    def __init__(self, options: Options, router: Router, intercepted: bool) -> None:
+        self._options, self._router, self._intercepted = options, router, intercepted
+        self._makers: dict[BatchKind, tuple[MakeRunner, PassMakers | None]] = {}
         self._verdicts: _Memory[Verdict] = _Memory()
         self._stateless_kinds: _Memory[BatchKind] = _Memory()  # A kind says what state to make.
 
@@ -102,7 +105,7 @@ class Inspector:
         kind, reason = self.classify(setup, param, grad, state)
         if kind.path in KERNEL_PATHS:
             try:
-                self._runner_maker(kind)
+                self._makers_for(kind)
             except CompileError as error:
                 self._router.give_up(error)
                 kind, reason = self.classify(setup, param, grad, state)
@@ -122,7 +125,9 @@ class Inspector:
         device, plain_grad = tensors[WEIGHT].device, tensors.get(GRAD)
 
         def kind_on(path: Path) -> BatchKind:
-            count_device, host_reads_counts = self._place_count(setup, storage, device, path, count)
+            count_device, host_reads_counts = place_count(
+                path, device, setup, storage, count, self._intercepted
+            )
             return BatchKind(
                 path,
                 device,
@@ -156,26 +161,20 @@ class Inspector:
                 self._stateless_kinds.add(setup, param, state, _fits_stateless(param, grad), kind)
         return kind
 
-    def _place_count(
-        self, setup: GroupSetup, storage: Storage, device: torch.device, path: Path, count: Any
-    ) -> tuple[torch.device, bool]:
-        """The device for the step count, and whether the host may read the count."""
-        if self._intercepted and isinstance(count, Tensor):
-            return count.device, False  # Moving it would replace a real count with a traced one.
-        if router.counts_on_device(path, device, setup, storage) and (device == _CPU or not is_shared(count)):
-            return device, False
-        return _CPU, not self._intercepted and (not isinstance(count, Tensor) or is_addressable(count))
-
-    def _runner_maker(self, kind: BatchKind) -> MakeRunner:
-        if kind not in self._runner_makers:
-            self._runner_makers[kind] = router.runner_maker(kind, self._options)
-        return self._runner_makers[kind]
+    def _makers_for(self, kind: BatchKind) -> tuple[MakeRunner, PassMakers | None]:
+        if kind not in self._makers:
+            if kind.storage.rule.recipe:
+                passes = pass_makers(kind, self._options)
+                self._makers[kind] = passes.momentum.make_runner, passes
+            else:
+                self._makers[kind] = runner_maker(kind, self._options), None
+        return self._makers[kind]
 
     def _verdict_on(self, kind: BatchKind, param: Tensor, grad: Tensor, state: State) -> Verdict:
         operands = _operands_of(kind, param, grad, state)
         return Verdict(
             kind,
-            self._runner_maker(kind),
+            *self._makers_for(kind),
             tensor_check(operands),
             form_of(operands[0]),
             extents=tuple(extent(tensor) if is_addressable(tensor) else 0 for tensor in operands),

@@ -11,9 +11,9 @@ from .._tensors.sharding import Sharding
 from .._tensors.unwrap import unwraps_to_view
 from .batch import Batch
 from .inspection import Verdict
-from .matrix_round import MatrixRound
+from .muon.round import MatrixRound
 from .request import Request
-from .rounds import Round, Wave
+from .rounds import ElementwiseRound, Round
 
 
 class Plan:
@@ -30,13 +30,16 @@ class Plan:
         self._has_waves = waves is not None
         self.batches: list[Batch] = []
         self.rounds: list[Round] = []
+        self.exchanges: list[tuple[int, str]] = []  # The rows whose matrices travel between ranks, and how.
         for number, rows in enumerate(waves or [range(len(verdicts))]):
             batches = [Batch(request, alike, verdicts, groups) for alike in _rows_by_kind(rows, verdicts)]
             self.batches += batches
-            if of_matrices := [batch for batch in batches if batch.kind.storage.rule.recipe]:
-                self.rounds.append(MatrixRound(of_matrices, request, is_first_wave=number == 0))
-            if elementwise := [batch for batch in batches if not batch.kind.storage.rule.recipe]:
-                self.rounds.append(Wave(elementwise))
+            if of_matrices := [batch for batch in batches if batch.passes]:
+                matrix_round = MatrixRound(of_matrices, request, is_first_wave=number == 0)
+                self.rounds.append(matrix_round)
+                self.exchanges += sorted(matrix_round.exchanges.items())
+            if elementwise := [batch for batch in batches if not batch.passes]:
+                self.rounds.append(ElementwiseRound(elementwise))
         self.shardings: list[Sharding | None] = []  # The gradient norm is summed over these shardings.
         self.devices = {batch.kind.device for batch in self.batches}
         self.deciders = [decider for batch in self.batches for decider in batch.runner.deciders()]

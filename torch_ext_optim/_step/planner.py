@@ -1,14 +1,14 @@
 """Find the plan for a step: a recent plan if it still fits, and otherwise a new one."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
 from .._backends.interface import Operands
 from .._options import Options
-from .._rules.base import Hyper, TensorMismatch
+from .._rules.base import Hyper, Rule, TensorMismatch
 from .._state.slots import State
 from .._tensors.overlap import assign_waves
 from .._tensors.sharding import shardings_among
@@ -42,7 +42,8 @@ def group_numbers(request: Request) -> list[int]:
 
 class Planner:
     def __init__(self, options: Options, router: Router, intercepted: bool = False) -> None:
-        self._needs_norm = options.needs_norm
+        self._options, self._router, self._intercepted = options, router, intercepted
+        self._rules: set[Rule] = set()  # Those of the last plan's param groups.
         self.inspector = Inspector(options, router, intercepted)
         # By the request's positions, the least recently used first.
         self._plans: dict[Sequence[int], Plan] = {}
@@ -72,6 +73,7 @@ class Planner:
     def build(self, request: Request) -> Work:
         """A new plan. It makes the state that parameters lack, but does not hand it to the optimizer."""
         groups, (setups, _, hypers) = group_numbers(request), request.groups
+        self._forget_other_rules({setup.rule for setup in setups})
         verdicts, states, growing, first_steps = [], [], {}, {}
         grown: dict[int, State] = {}  # A parameter that is listed twice must get its state only once.
         for row, (param, grad, given) in enumerate(zip(request.params, request.grads, request.states)):
@@ -89,17 +91,37 @@ class Planner:
             verdicts.append(verdict)
             states.append(state)
 
-        if first_steps:  # These parameters join a twin of their group, with a first step's hyperparameters.
-            groups = [group + len(setups) * (row in first_steps) for row, group in enumerate(groups)]
-            hypers = hypers + [setup.rule.for_first_step(hyper) for setup, hyper in zip(setups, hypers)]
+        if first_steps:
+            groups, hypers = _with_first_step_groups(request, groups, first_steps)
         request = request._replace(states=states)  # type: ignore[arg-type]
         plan, operands = _assemble(request, verdicts, groups, waves=None)
         if clashes := plan.clashes(request):
             plan, operands = _assemble(request, verdicts, groups, assign_waves(len(verdicts), clashes))
-        if self._needs_norm:
+        if self._options.needs_norm:
             # From all parameters, so that every rank joins the same collectives whatever gradients it has.
             plan.shardings = shardings_among(request.all_params)
         return Work(plan, operands, hypers, growing, first_steps)
+
+    def _forget_other_rules(self, rules: set[Rule]) -> None:
+        """A schedule on Muon's coefficients makes a new rule for each step, whose findings would pile up."""
+        if not self._rules <= rules:
+            self.inspector = Inspector(self._options, self._router, self._intercepted)
+            self._router.forget_other_rules(rules)
+        self._rules = rules
+
+
+def _with_first_step_groups(
+    request: Request, groups: list[int], first_rows: Collection[int]
+) -> tuple[list[int], list[Hyper]]:
+    """Each row's group, and each group's hyperparameters, where some rows take their first step.
+
+    Runners take hyperparameters by group. So each param group gets a copy with those of a first step, which
+    is listed after all the real groups, and which these rows join.
+    """
+    setups, _, hypers = request.groups
+    copies = [setup.rule.for_first_step(hyper) for setup, hyper in zip(setups, hypers)]
+    joined = [len(setups) + group if row in first_rows else group for row, group in enumerate(groups)]
+    return joined, hypers + copies
 
 
 def _assemble(

@@ -19,7 +19,7 @@ class Round(ABC):
         """`operands` has this step's tensors for every batch of the plan."""
 
 
-class Wave(Round):
+class ElementwiseRound(Round):
     """Batches of elementwise rules whose tensors do not overlap. Each takes one pass of its runner."""
 
     def __init__(self, batches: list[Batch]) -> None:

@@ -2,8 +2,7 @@
 
 import importlib
 import warnings
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Collection, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -11,18 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._backends.interface import BatchKind, CompileError, MakeRunner
+from .._backends.interface import BatchKind, CompileError
 from .._backends.native import compiler
-from .._backends.native import kernels as native_kernels
-from .._backends.tables.runner import TableRunner
-from .._backends.tensor_ops import aten, runner
+from .._backends.tensor_ops import aten
 from .._options import Backend, Options
 from .._routing import KERNEL_PATHS, Path
+from .._rules.base import Rule
 from .._state.counts import is_shared
 from .._state.parameter import irregularity
 from .._state.slots import GRAD, WEIGHT, Storage
 from .._tensors.dtypes import arithmetic_dtype
-from .pass_makers import pass_makers
+from . import count_placement
 from .request import GroupSetup
 
 AUTO_TRITON_DEVICE = "cuda"
@@ -43,34 +41,6 @@ def check_backend_flags(backend: Backend, foreach: bool | None, fused: bool | No
     if backend in KERNEL_PATHS and (foreach or fused is False):
         flag = "foreach=True" if foreach else "fused=False"
         raise ValueError(f'{flag} asks for the foreach backend, so it cannot go with backend="{backend}"')
-
-
-def counts_on_device(path: Path, device: torch.device, setup: GroupSetup, storage: Storage) -> bool:
-    """Whether step counts stay on the parameter's device, never read by the host."""
-    if device.type == "cpu":
-        return path in KERNEL_PATHS or (setup.capturable and path != "aten")
-    # A rule that needs no count has no `capturable` flag, yet a graph must not freeze its noise.
-    only_for_noise = storage.stochastic and not storage.rule.counts_steps
-    return path in ("triton", "aten") or setup.capturable or setup.sync_free or only_for_noise
-
-
-def runner_maker(kind: BatchKind, options: Options) -> MakeRunner:
-    """Compiles what batches of this kind need. A step and `explain()` both learn here whether that works.
-
-    A `CompileError`, whether from here or from a runner's `stage`, must carry this same `kind`.
-    """
-    if kind.storage.rule.recipe:
-        return pass_makers(kind, options, _one_pass_maker)
-    return _one_pass_maker(kind, options)
-
-
-def _one_pass_maker(kind: BatchKind, options: Options) -> MakeRunner:
-    if kind.path not in KERNEL_PATHS:
-        return runner.runner_maker(kind)
-    backend = triton_module("kernels") if kind.path == "triton" else native_kernels
-    kernels = backend.compile_kernels(kind, options)
-    kernels.update("zero" if options.zero_grads else "keep")  # Triton builds this kernel only on demand.
-    return partial(TableRunner, kernels, kind, options)
 
 
 class Router:
@@ -107,10 +77,12 @@ class Router:
         kernels, reason = self._wanted_kernels(setup, tensors[WEIGHT], storage)
         if kernels:
             obstacle = build_failure or self._device_obstacle(kernels, device)
-            obstacle = obstacle or oddity or _unsuited(kernels, storage, count)
+            if oddity and not obstacle:  # ATen's op could not take these tensors either.
+                return "foreach", oddity
+            obstacle = obstacle or _unsuited(kernels, storage, count)
             if not obstacle:
                 return kernels, reason
-            if self._backend == kernels or obstacle is oddity:
+            if self._backend == kernels:
                 return "foreach", obstacle
             reason = obstacle
         return _among_tensor_ops(setup, tensors, storage, oddity, reason)
@@ -121,6 +93,10 @@ class Router:
             raise error
         self._report_fallback(error.kind.path, error.kind.device, str(error))
         self.build_failures[error.kind] = str(error)
+
+    def forget_other_rules(self, rules: Collection[Rule]) -> None:
+        failures = self.build_failures.items()
+        self.build_failures = {kind: why for kind, why in failures if kind.storage.rule in rules}
 
     def _report_fallback(self, kernels: Path, device: torch.device, why: str) -> None:
         """Raise if the kernels were demanded. Otherwise warn once, unless the fallback is ordinary."""
@@ -199,7 +175,8 @@ def _among_tensor_ops(
         return "foreach", no_kernels
     if oddity:
         return "foreach", oddity
-    if setup.writes_updates or not rule.has_single_pass(not counts_on_device("aten", device, setup, storage)):
+    host_reads_counts = not count_placement.counts_on_device("aten", device, setup, storage)
+    if setup.writes_updates or not rule.has_single_pass(host_reads_counts):
         return "foreach", f"{no_kernels}, and ATen has no single-pass op for this rule"
     if not aten.is_right(rule, device, arithmetic_dtype(dtype) if may_widen else dtype):
         return "foreach", f"{no_kernels}, and ATen's single-pass op is missing or wrong for {dtype} here"

@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._backends.interface import Addresses, Controls, GradWrite, Members, Operands
-from .._matrices.chunks import Piece
-from .._routing import KERNEL_PATHS
-from .._rules.base import Hyper
-from .._state.slots import COUNT, GRAD, UPDATE
-from .._tensors.memory_layout import Form, form_with
-from .batch import Batch
+from ..._backends.interface import Addresses, Controls, GradWrite, Members, Operands
+from ..._matrices.chunks import Piece
+from ..._routing import KERNEL_PATHS
+from ..._rules.base import Hyper
+from ..._state.slots import COUNT, GRAD, UPDATE
+from ..._tensors.memory_layout import Form, form_with
+from ..batch import Batch
 from .pass_makers import PassMaker, failing_as
 
 
-class Member(NamedTuple):
+class PlacedPiece(NamedTuple):
     """A piece of one of a batch's parameters, with its place in the scratch."""
 
     number: int  # Of the parameter in its batch.
@@ -27,15 +27,18 @@ class Member(NamedTuple):
 class Pass:
     """One of the two passes, over those pieces of a chunk that come from one batch."""
 
-    def __init__(self, batch: Batch, maker: PassMaker, members: list[Member]) -> None:
-        self._batch, self._members, self._scratch_name = batch, members, maker.scratch_name
+    def __init__(
+        self, batch: Batch, maker: PassMaker, pieces: list[PlacedPiece], advances_counts: bool
+    ) -> None:
+        self._advances_counts = advances_counts
+        self._batch, self._pieces, self._scratch_name = batch, pieces, maker.scratch_name
         self._dtypes = dict(maker.kind.dtypes)
         self._on_kernels = maker.kind.path in KERNEL_PATHS
-        self._indices = [member.number for member in members]
-        own, shapes = batch.members, [member.piece.local_shape for member in members]
+        self._indices = [placed.number for placed in pieces]
+        own, shapes = batch.members, [placed.piece.local_shape for placed in pieces]
         forms = [_form_of_piece(own.forms[index], shape) for index, shape in zip(self._indices, shapes)]
         # How many of its parameter's elements come before each piece.
-        self._skipped = [member.piece.start * math.prod(shape[1:]) for member, shape in zip(members, shapes)]
+        self._skipped = [placed.piece.start * math.prod(shape[1:]) for placed, shape in zip(pieces, shapes)]
         self._runner = maker.make_runner(
             Members(
                 [own.groups[index] for index in self._indices],
@@ -46,7 +49,7 @@ class Pass:
         )
         self._addresses = Addresses({}, [])
         # Kernels go through a piece in its parameter's memory order, while the scratch is kept row-major.
-        self._reordered = [pair for pair in zip(members, forms) if pair[1].strides and self._on_kernels]
+        self._reordered = [pair for pair in zip(pieces, forms) if pair[1].strides and self._on_kernels]
 
     def stage(self, scratch: Tensor, hypers: list[Hyper], grad_write: GradWrite) -> None:
         if self._on_kernels:
@@ -60,9 +63,12 @@ class Pass:
         with failing_as(self._batch.kind):
             self._runner.stage(self._addresses, hypers, grad_write)
 
-    def update(self, operands: Operands, scratch: Tensor, hypers: list[Hyper], controls: Controls) -> None:
+    def update(
+        self, operands: dict[Batch, Operands], scratch: Tensor, hypers: list[Hyper], controls: Controls
+    ) -> None:
+        controls = controls._replace(advance_counts=self._advances_counts)
         if not self._on_kernels:
-            own = {name: self._tensors_of(name, operands, scratch) for name in self._dtypes}
+            own = {name: self._tensors_of(name, operands[self._batch], scratch) for name in self._dtypes}
             self._runner.update(own, hypers, controls)
             return
         if self._scratch_name == GRAD:
@@ -77,7 +83,7 @@ class Pass:
         itemsize = self._dtypes[name].itemsize
         if name == self._scratch_name:
             base = scratch.data_ptr()
-            return [base + member.offset * itemsize for member in self._members]
+            return [base + placed.offset * itemsize for placed in self._pieces]
         addresses = self._batch.addresses
         starts = addresses.grads if name == GRAD else addresses.written[name]
         if name == COUNT:
@@ -86,15 +92,15 @@ class Pass:
 
     def _tensors_of(self, name: str, operands: Operands, scratch: Tensor) -> list[Tensor]:
         if name == self._scratch_name:
-            return [_place_of(member, scratch).view(member.piece.local_shape) for member in self._members]
+            return [_place_of(placed, scratch).view(placed.piece.local_shape) for placed in self._pieces]
         if name == COUNT:
             return [operands[name][index] for index in self._indices]
-        return [_part_of(operands[name][member.number], member.piece) for member in self._members]
+        return [_part_of(operands[name][placed.number], placed.piece) for placed in self._pieces]
 
     def _both_orders(self, scratch: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Two views of each piece's place in the scratch, for the pieces that need reordering."""
-        for member, form in self._reordered:
-            place = _place_of(member, scratch)
+        for placed, form in self._reordered:
+            place = _place_of(placed, scratch)
             yield place.view(form.shape), place.as_strided(form.shape, form.strides or ())
 
 
@@ -104,8 +110,8 @@ def _form_of_piece(whole: Form, shape: tuple[int, ...]) -> Form:
     return form_with(shape, None if has_gaps else whole.strides)
 
 
-def _place_of(member: Member, scratch: Tensor) -> Tensor:
-    return scratch.narrow(0, member.offset, member.piece.local_size)
+def _place_of(placed: PlacedPiece, scratch: Tensor) -> Tensor:
+    return scratch.narrow(0, placed.offset, placed.piece.local_size)
 
 
 def _part_of(tensor: Tensor, piece: Piece) -> Tensor:
