@@ -26,12 +26,30 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         v = beta2 * v + (1 - beta2) * g**2
         w = w - lr * (m / (1 - beta1**t)) / (sqrt(v / (1 - beta2**t)) + eps)
 
-    With `amsgrad=True` the last line uses the largest v so far. The arguments up to `decoupled_weight_decay`
-    are torch's. These are added, and a param group may set the last four for its own parameters.
+    bf16 and fp16 weights are rounded up or down at random, with their state, so that small updates add up on
+    average. That takes no extra memory.
+
+    The arguments up to `decoupled_weight_decay` are torch's, and the rest are added options. A param group
+    may set the last four for its own parameters. `load_state_dict` takes each option that you leave out from
+    the checkpoint, except `backend`, `zero_grads` and `shard_group`.
 
     Args:
+        params: parameters, named parameters, or dicts that are param groups.
+        lr: the learning rate, as a number or a tensor.
+        betas: beta1 and beta2, the decays of the two moments.
+        eps: added to the denominator.
+        weight_decay: the L2 penalty.
+        amsgrad: divide by the largest v so far.
+        maximize: climb the gradient.
+        foreach: True selects torch's tensor ops in place of our kernels.
+        fused: True selects the C kernel for fp32 and fp64 on a CPU too, and leaves a GradScaler's unscaling
+            to the step. False selects tensor ops.
+        capturable: keep the step count on the device, so that a CUDA graph can capture the step.
+        differentiable: take torch's own step, which autograd can follow. It goes with none of the added
+            options.
+        decoupled_weight_decay: shrink the weights as `AdamW` does, in place of the L2 penalty.
         backend: "auto" chooses a path for each parameter, and `explain()` says which. "triton" demands the
-            Triton kernels, "native" the CPU kernel, and "foreach" torch's tensor ops.
+            Triton kernels, "native" the C kernel, and "foreach" torch's tensor ops.
         max_grad_norm: clip the global gradient norm as `clip_grad_norm_` does, leaving `.grad` alone.
         max_grad_value: clamp each gradient element as `clip_grad_value_` does, after any norm clipping.
         skip_nonfinite: change nothing on a step with an infinite or NaN gradient.
@@ -39,12 +57,12 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         shard_group: the process group whose ranks hold different parameters, for the global norm.
         eps_hat: add `eps` before the bias correction, as Keras and TensorFlow do.
         master_weights: keep exact fp32 weights, and fp32 state, for bf16 and fp16 parameters.
-        stochastic_rounding: round bf16 weights and their state up or down at random, so that small updates
-            add up on average. It needs no extra memory, and cannot go with `master_weights`.
-        state_bits: store each moment in 32, 16 or 8 bits, whatever the parameter's dtype.
+        stochastic_rounding: None, the default, rounds bf16 and fp16 weights without masters at random. False
+            rounds to the nearest, as torch does. True is as None, but cannot go with `master_weights`.
+        state_bits: store each moment in 32, 16 or 8 bits, whatever the parameter's dtype. AMSGrad cannot have
+            8.
         ema_decay: keep an average of each weight, `average = decay * average + (1 - decay) * w`. See
-            `averaged_weights()`. A param group can change the decay, or keep no average with None, but only
-            the constructor switches averaging on.
+            `averaged_weights()`.
 
     Example:
         >>> optimizer = torch_ext_optim.Adam(model.parameters(), lr=1e-3, max_grad_norm=1.0)
@@ -103,21 +121,43 @@ class AdamW(Adam, torch.optim.AdamW):
         v = beta2 * v + (1 - beta2) * g**2
         w = w - lr * (m / (1 - beta1**t)) / (sqrt(v / (1 - beta2**t)) + eps)
 
-    The arguments up to `fused` are torch's. These are added, and `Adam` describes them in full. A param group
-    may set the last four for its own parameters.
+    bf16 and fp16 weights are rounded up or down at random, with their state, so that small updates add up on
+    average. That takes no extra memory.
+
+    The arguments up to `differentiable` are torch's, and the rest are added options. A param group may set
+    the last four for its own parameters. `load_state_dict` takes each option that you leave out from the
+    checkpoint, except `backend`, `zero_grads` and `shard_group`.
 
     Args:
-        backend: "auto", or one of "triton", "native" and "foreach" to demand that path.
-        max_grad_norm: clip the global gradient norm within the step.
-        max_grad_value: clamp each gradient element within the step.
+        params: parameters, named parameters, or dicts that are param groups.
+        lr: the learning rate, as a number or a tensor.
+        betas: beta1 and beta2, the decays of the two moments.
+        eps: added to the denominator.
+        weight_decay: how much the weights shrink, as above.
+        amsgrad: divide by the largest v so far.
+        maximize: climb the gradient.
+        foreach: True selects torch's tensor ops in place of our kernels.
+        fused: True selects the C kernel for fp32 and fp64 on a CPU too, and leaves a GradScaler's unscaling
+            to the step. False selects tensor ops.
+        capturable: keep the step count on the device, so that a CUDA graph can capture the step.
+        differentiable: take torch's own step, which autograd can follow. It goes with none of the added
+            options.
+        decoupled_weight_decay: must be True. It is there for libraries that pass `defaults` back in.
+        backend: "auto" chooses a path for each parameter, and `explain()` says which. "triton" demands the
+            Triton kernels, "native" the C kernel, and "foreach" torch's tensor ops.
+        max_grad_norm: clip the global gradient norm as `clip_grad_norm_` does, leaving `.grad` alone.
+        max_grad_value: clamp each gradient element as `clip_grad_value_` does, after any norm clipping.
         skip_nonfinite: change nothing on a step with an infinite or NaN gradient.
         zero_grads: zero the gradients in place during the step.
         shard_group: the process group whose ranks hold different parameters, for the global norm.
         eps_hat: add `eps` before the bias correction, as Keras and TensorFlow do.
         master_weights: keep exact fp32 weights, and fp32 state, for bf16 and fp16 parameters.
-        stochastic_rounding: round bf16 weights and their state at random, without bias.
-        state_bits: store each moment in 32, 16 or 8 bits.
-        ema_decay: keep an exponential average of the weights, with this decay.
+        stochastic_rounding: None, the default, rounds bf16 and fp16 weights without masters at random. False
+            rounds to the nearest, as torch does. True is as None, but cannot go with `master_weights`.
+        state_bits: store each moment in 32, 16 or 8 bits, whatever the parameter's dtype. AMSGrad cannot have
+            8.
+        ema_decay: keep an average of each weight, `average = decay * average + (1 - decay) * w`. See
+            `averaged_weights()`.
 
     Example:
         Train bf16 weights in 6 bytes a parameter, but keep 32-bit state for the embedding:
@@ -127,7 +167,7 @@ class AdamW(Adam, torch.optim.AdamW):
         ...     {"params": model.embedding.parameters(), "state_bits": 32},
         ...     {"params": model.layers.parameters()},
         ... ]
-        >>> optimizer = torch_ext_optim.AdamW(groups, lr=1e-4, stochastic_rounding=True, state_bits=8)
+        >>> optimizer = torch_ext_optim.AdamW(groups, lr=1e-4, state_bits=8)
     """
 
     def __init__(

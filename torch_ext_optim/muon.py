@@ -43,31 +43,45 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     - `transposed=True` says that the matrices are stored inputs by outputs, as in GPT-2.
     - `split_sizes` cuts the outputs into blocks that are orthogonalised apart, as for fused Q, K and V.
 
-    The arguments up to `adjust_lr_fn` are torch's. `Adam` describes the later ones in full, and they cover
-    all groups together. A param group may set the last four for its own parameters.
+    bf16 and fp16 weights are rounded up or down at random, with their state, so that small updates add up on
+    average. That takes no extra memory.
+
+    The arguments up to `adjust_lr_fn` are torch's, and the rest are added options. A param group may set the
+    last four for its own parameters. `load_state_dict` takes each option that you leave out from the
+    checkpoint, except `backend`, `zero_grads` and `shard_group`.
 
     Args:
+        params: parameters, named parameters, or dicts that are param groups.
+        lr: the learning rate, as a number or a tensor.
+        weight_decay: how much the weights shrink, as above.
+        momentum: the buffer's decay.
+        nesterov: use Nesterov's momentum.
         ns_coefficients: the iteration's (a, b, c), or a list with a triple for each of the `ns_steps`.
         eps: the least norm by which D is divided before the iteration.
+        ns_steps: how many steps the iteration takes, below 100.
         adjust_lr_fn: chooses `factor` from the outputs m and inputs n of each matrix or block. None or
             "original" is sqrt(max(1, m / n)), and "spectral_unclamped" is sqrt(m / n). "match_rms_adamw" is
             0.2 * sqrt(max(m, n)), with which AdamW's learning rate suits Muon too.
-        backend: "auto", or one of "triton", "native" and "foreach" to demand that path.
-        max_grad_norm: clip the global gradient norm within the step.
-        max_grad_value: clamp each gradient element within the step.
+        backend: "auto" chooses a path for each parameter, and `explain()` says which. "triton" demands the
+            Triton kernels, "native" the C kernel, and "foreach" torch's tensor ops.
+        max_grad_norm: clip the global gradient norm as `clip_grad_norm_` does, leaving `.grad` alone.
+        max_grad_value: clamp each gradient element as `clip_grad_value_` does, after any norm clipping.
         skip_nonfinite: change nothing on a step with an infinite or NaN gradient.
         zero_grads: zero the gradients in place during the step.
         shard_group: the process group whose ranks hold different parameters, for the global norm.
         master_weights: keep exact fp32 weights, and fp32 state, for bf16 and fp16 parameters.
-        stochastic_rounding: round bf16 weights and their state at random, without bias.
+        stochastic_rounding: None, the default, rounds bf16 and fp16 weights without masters at random. False
+            rounds to the nearest, as torch does. True is as None, but cannot go with `master_weights`. It
+            also saves the noise's count in the state, for an exact resume from a distributed checkpoint.
         state_bits: store the state in 32 or 16 bits. Only a group with `use_muon=False` can have 8.
-        ema_decay: keep an exponential average of the weights, with this decay.
+        ema_decay: keep an average of each weight, `average = decay * average + (1 - decay) * w`. See
+            `averaged_weights()`.
 
     Example:
         Train a whole model in 6 bytes a parameter:
 
         >>> groups = torch_ext_optim.muon_groups(model.bfloat16(), adamw={"state_bits": 8})
-        >>> optimizer = torch_ext_optim.Muon(groups, adjust_lr_fn="match_rms_adamw", stochastic_rounding=True)
+        >>> optimizer = torch_ext_optim.Muon(groups, adjust_lr_fn="match_rms_adamw")
     """
 
     _torch_class = torch.optim.Muon
@@ -139,7 +153,9 @@ class Muon(FusedOptimizer, torch.optim.Muon):
 
     @disable_dynamo
     def state_dict(self) -> dict[str, Any]:
-        """The state and the param groups, in torch's layout, as `AdamW.state_dict` describes.
+        """The state and the param groups, in torch's layout. Masters and averages are in the state.
+
+        The dict's `_metadata` attribute records the added options, and `torch.save` keeps it.
 
         Example:
             >>> torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "run.pt")

@@ -25,22 +25,41 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         b = momentum * b + (1 - dampening) * g    # On the first step, b = g.
         w = w - lr * (g + momentum * b if nesterov else b)
 
-    Without momentum there is no buffer, and w = w - lr * g. The arguments up to `fused` are torch's. These
-    are added, and `Adam` describes the shared ones in full. A param group may set the last four for its own
-    parameters.
+    bf16 and fp16 weights are rounded up or down at random, with their state, so that small updates add up on
+    average. That takes no extra memory.
+
+    The arguments up to `differentiable` are torch's, and the rest are added options. A param group may set
+    the last four for its own parameters. `load_state_dict` takes each option that you leave out from the
+    checkpoint, except `backend`, `zero_grads` and `shard_group`.
 
     Args:
-        backend: "auto", or one of "triton", "native" and "foreach" to demand that path.
-        max_grad_norm: clip the global gradient norm within the step.
-        max_grad_value: clamp each gradient element within the step.
+        params: parameters, named parameters, or dicts that are param groups.
+        lr: the learning rate, as a number or a tensor.
+        momentum: the buffer's decay. With 0 there is no buffer, and w = w - lr * g.
+        dampening: the share of each gradient that the buffer leaves out.
+        weight_decay: the L2 penalty.
+        nesterov: use Nesterov's momentum.
+        maximize: climb the gradient.
+        foreach: True selects torch's tensor ops in place of our kernels.
+        fused: True selects the C kernel for fp32 and fp64 on a CPU too, and leaves a GradScaler's unscaling
+            to the step. False selects tensor ops.
+        differentiable: take torch's own step, which autograd can follow. It goes with none of the added
+            options.
+        backend: "auto" chooses a path for each parameter, and `explain()` says which. "triton" demands the
+            Triton kernels, "native" the C kernel, and "foreach" torch's tensor ops.
+        max_grad_norm: clip the global gradient norm as `clip_grad_norm_` does, leaving `.grad` alone.
+        max_grad_value: clamp each gradient element as `clip_grad_value_` does, after any norm clipping.
         skip_nonfinite: change nothing on a step with an infinite or NaN gradient.
         zero_grads: zero the gradients in place during the step.
         shard_group: the process group whose ranks hold different parameters, for the global norm.
         lr_in_momentum: use b = momentum * b - lr * g, then w = w + b, as Keras and DL4J do.
-        master_weights: keep exact fp32 weights, and an fp32 buffer, for bf16 and fp16 parameters.
-        stochastic_rounding: round bf16 weights and their buffer at random, without bias.
-        state_bits: store the buffer in 32 or 16 bits.
-        ema_decay: keep an exponential average of the weights, with this decay.
+        master_weights: keep exact fp32 weights, and fp32 state, for bf16 and fp16 parameters.
+        stochastic_rounding: None, the default, rounds bf16 and fp16 weights without masters at random. False
+            rounds to the nearest, as torch does. True is as None, but cannot go with `master_weights`. It
+            also saves the noise's count in the state, for an exact resume from a distributed checkpoint.
+        state_bits: store the buffer in 32 or 16 bits, whatever the parameter's dtype.
+        ema_decay: keep an average of each weight, `average = decay * average + (1 - decay) * w`. See
+            `averaged_weights()`.
 
     Example:
         >>> optimizer = torch_ext_optim.SGD(model.parameters(), lr=0.1, momentum=0.9, max_grad_norm=1.0)

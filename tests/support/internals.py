@@ -4,6 +4,7 @@ import contextlib
 import importlib
 from unittest import mock
 
+from torch_ext_optim import _options as options
 from torch_ext_optim import _torch_private as torch_private
 from torch_ext_optim._backends import graph_capture
 from torch_ext_optim._backends.native import compiler as native_compiler
@@ -34,6 +35,7 @@ __all__ = [
     "native_compiler",
     "native_kernels",
     "newton_schulz",
+    "options",
     "overlap",
     "planner",
     "products",
