@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import other_libraries
 import pytest
 import torch
-from support import ROOT
+from support import ROOT, assert_same_bits
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -102,13 +102,14 @@ def convert(saved, *expected):
     return converted
 
 
-def next_step_error(run, converted, kind, module):
+def next_step_error(run, converted, kind, module, arguments):
     """The largest relative error of any parameter's change."""
     masters = module is torch_ext_optim and run.dtype != torch.float32
     params = [
         nn.Parameter(weight.to(run.dtype if masters else torch.float32, copy=True)) for weight in run.weights
     ]
-    optimizer = getattr(module, kind)(grouped(params), **({"master_weights": True} if masters else {}))
+    arguments = arguments | ({"master_weights": True} if masters else {})
+    optimizer = getattr(module, kind)(grouped(params), **arguments)
     optimizer.load_state_dict(copy.deepcopy(converted))
     if masters:
         optimizer.set_master_weights(run.weights)
@@ -122,11 +123,11 @@ def next_step_error(run, converted, kind, module):
     )
 
 
-def assert_resumes(run, converted, kind, into=(torch_ext_optim, torch.optim)):
+def assert_resumes(run, converted, kind, into=(torch_ext_optim, torch.optim), **arguments):
     # Where the library computes in fp32 only rounding is left, and 2% could hide a wrong count or decay.
     limit = 1e-3 if run.dtype == torch.float32 else 0.02
     for module in into:
-        error = next_step_error(run, converted, kind, module)
+        error = next_step_error(run, converted, kind, module, arguments)
         print(f"next-step error in {module.__name__}: {error:.1e}")
         assert error < limit
 
@@ -226,20 +227,24 @@ def test_the_next_step_is_the_other_librarys(library, name, options, kind, notes
     run = record(library, name, options, **setup)
     original = through_file(run.saved)
     converted = convert(run.saved, *notes)
-    assert_resumes(run, converted, kind)
+    unsaved = {"weight_decay": options.get("weight_decay", 0)} if library == "FlashOptim" else {}
+    assert_resumes(run, converted, kind, **unsaved)
     if needs_converting(run.saved, library):
         with pytest.raises(ValueError, match=f"{library}'s layout.*convert_state_dict"):
             getattr(torch_ext_optim, kind)([torch.zeros(1)]).load_state_dict(run.saved)
     else:
         with pytest.warns(match=notes[-1]) if notes else contextlib.nullcontext():
-            assert_resumes(run, through_file(run.saved), kind, into=[torch_ext_optim])
+            assert_resumes(run, through_file(run.saved), kind, into=[torch_ext_optim], **unsaved)
 
     assert repr(convert(converted)["param_groups"]) == repr(converted["param_groups"])  # It is torch's now.
     torch_keys = getattr(torch.optim, kind)([torch.zeros(1)]).param_groups[0].keys()
-    assert all(group.keys() - {"initial_lr"} == torch_keys for group in converted["param_groups"])
+    left_out = {"nesterov"} if "nesterov" in notes else set()
+    if kind != "SGD" and library in ("torchao", "FlashOptim", "DeepSpeed"):
+        left_out = {"decoupled_weight_decay"}
+    assert all(group.keys() - {"initial_lr"} == torch_keys - left_out for group in converted["param_groups"])
     for tensor in plain_tensors(converted):
         assert type(tensor) is torch.Tensor
-        tensor.fill_(7)  # Loading shares these tensors, and a step then writes to them.
+        tensor.fill_(7)  # torch's loader shares these tensors, and a step then writes to them.
     assert len(tree_leaves(run.saved)) == len(tree_leaves(original))
     for now, before in zip(plain_tensors(run.saved), plain_tensors(original), strict=True):
         assert torch.equal(as_bytes(now), as_bytes(before))
@@ -325,15 +330,17 @@ def test_bitsandbytes_channels_last_state(name):
 
 
 @slow
-def test_flashoptim_converts_as_its_warnings_advise():
+def test_flashoptim_goes_on_with_the_constructors_values_or_with_edited_groups():
     run = record("FlashOptim", "FlashSGD", {**SGD, **FLASH, "nesterov": True})
     converted = convert(run.saved, "FlashSGDW", "nesterov")
+    assert_resumes(run, converted, "SGD", into=[torch_ext_optim], **SGD, nesterov=True)
     for group in converted["param_groups"]:
         group["nesterov"] = True
-    assert_resumes(run, converted, "SGD")
+    assert_resumes(run, converted, "SGD", **SGD)
 
     run = record("FlashOptim", "FlashAdamW", {**ADAM, **FLASH, "weight_decay": 0.003, "decouple_lr": True})
     converted = convert(run.saved, UNSAVED_DECAY, "decouple_lr")
+    assert_resumes(run, converted, "AdamW", into=[torch_ext_optim], weight_decay=0.003 / ADAM["lr"])
     for group in converted["param_groups"]:
         group["weight_decay"] /= group["initial_lr"]
     assert_resumes(run, converted, "AdamW")
@@ -411,6 +418,11 @@ def trained(module=torch.optim, kind="AdamW", dtype=torch.float32, **options):
     return optimizer.state_dict()
 
 
+def zeros(dtype=torch.float32):
+    """Parameters that fit the checkpoint of `trained`."""
+    return [nn.Parameter(torch.zeros(size, dtype=dtype)) for size in (3, 4, 5)]
+
+
 def fused_adam_layout(saved, group_step, state_steps=None):
     """torch's checkpoint in the layout that Apex's source gives it, or with `state_steps` DeepSpeed's."""
     states = {key: {**state} for key, state in saved["state"].items()}
@@ -432,8 +444,64 @@ def test_apex_layout(capturable):
         torch_ext_optim.Adam([torch.zeros(1)]).load_state_dict(saved)
     converted = convert(saved, UNSAVED_DECAY)
     torch.testing.assert_close(converted["state"], expected["state"], rtol=0, atol=0)
+    del expected["param_groups"][0]["decoupled_weight_decay"]
     assert converted["param_groups"] == expected["param_groups"]
     assert type(converted["param_groups"][0]["lr"]) is float
+
+
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_adam_keeps_its_kind_of_decay_if_the_library_did_not_save_one(decoupled):
+    converted = convert(fused_adam_layout(trained(weight_decay=0.1), 3), UNSAVED_DECAY)
+    optimizer = torch_ext_optim.Adam(zeros(), decoupled_weight_decay=decoupled)
+    optimizer.load_state_dict(converted)
+    assert optimizer.param_groups[0]["decoupled_weight_decay"] is decoupled
+
+
+def flash_sgd_layout(weight_decay):
+    saved = trained(kind="SGD", **SGD)
+    group = {**SGD, "weight_decay": weight_decay, "dampening": 0, "master_bytewidth": 0, "quantize": False}
+    return {"state": saved["state"], "param_groups": [group | {"params": [0, 1, 2]}]}
+
+
+@pytest.mark.filterwarnings("ignore:Not all of this FlashOptim run")
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda saved: saved,
+        lambda saved: through_file(convert_state_dict(saved)),
+        lambda saved: convert_state_dict([convert_state_dict(convert_state_dict(saved))]),
+    ],
+    ids=["as it is", "converted", "converted again"],
+)
+@pytest.mark.parametrize(("saved_decay", "decay"), [(0.3, 0.7), (0, 0)])
+def test_sgd_keeps_what_flashoptim_did_not_save(prepare, saved_decay, decay):
+    optimizer = torch_ext_optim.SGD(zeros(), lr=1, momentum=0.5, nesterov=True, weight_decay=0.7)
+    optimizer.load_state_dict(prepare(flash_sgd_layout(saved_decay)))
+    group = optimizer.param_groups[0]
+    assert [group[key] for key in ("nesterov", "weight_decay", "momentum")] == [True, decay, SGD["momentum"]]
+
+    resumed = torch_ext_optim.SGD(zeros())  # From now on the values are known.
+    resumed.load_state_dict(optimizer.state_dict())
+    assert [resumed.param_groups[0][key] for key in ("nesterov", "weight_decay")] == [True, decay]
+
+
+@pytest.mark.filterwarnings("ignore:Not all of this FlashOptim run")
+def test_an_unsaved_decay_stays_open_when_groups_are_joined_and_split():
+    converted = convert_state_dict([trained(kind="SGD", **SGD), flash_sgd_layout(SGD["weight_decay"])])
+    torchs, flashs = converted["param_groups"]
+    converted["param_groups"] = [torchs, flashs | {"params": [3]}, flashs | {"params": [4, 5]}]
+    first, *others = zeros()
+    groups = [{"params": zeros()}, {"params": [first], "weight_decay": 0.5}, {"params": others}]
+    optimizer = torch_ext_optim.SGD(groups, weight_decay=0.7)
+    optimizer.load_state_dict(converted)
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [SGD["weight_decay"], 0.5, 0.7]
+
+
+def test_an_unsaved_decay_does_not_hide_the_formats_that_the_keys_show():
+    masters = dict(trained(torch_ext_optim, "SGD", torch.bfloat16, master_weights=True))  # Without a record.
+    optimizer = torch_ext_optim.SGD([{"params": zeros(torch.bfloat16)}, {"params": zeros()}])
+    optimizer.load_state_dict(convert([masters, flash_sgd_layout(0.3)], "FlashSGDW", "nesterov"))
+    assert "master_residual" in optimizer.state_dict()["state"][0]
 
 
 def test_doubtful_deepspeed_counts_are_named():
@@ -481,6 +549,52 @@ def test_torchs_layout_is_only_copied(setup):
         assert torch.equal(as_bytes(new), as_bytes(old)) and new.data_ptr() != old.data_ptr()
 
 
+def test_our_record_is_kept_as_a_copy():
+    options = {"max_grad_norm": 0.5, "ema_decay": 0.9}
+    saved = trained(torch_ext_optim, "SGD", torch.bfloat16, momentum=0.9, **options)
+    converted = convert(saved)
+    optimizer = torch_ext_optim.SGD(zeros(torch.bfloat16))
+    optimizer.load_state_dict(converted)
+    assert "max_grad_norm=0.5, ema_decay=0.9" in repr(optimizer)
+    assert [state["step"] for state in optimizer.state.values()] == [3, 3, 3]
+    for new, old in zip(plain_tensors(converted._metadata), plain_tensors(saved._metadata), strict=True):
+        assert new.data_ptr() != old.data_ptr()
+
+
+def test_packing_gives_the_words_that_loading_would():
+    saved = trained()
+    (group,) = saved["param_groups"]
+    saved["param_groups"] = [group | {"params": [0], "state_bits": 32}, group | {"params": [1, 2]}]
+    packed = convert_state_dict(saved, state_bits=8)
+    assert [group["state_bits"] for group in packed["param_groups"]] == [32, 8]
+    assert "state_bits" not in saved["param_groups"][1] and "exp_avg" in saved["state"][1]
+
+    first, *others = zeros()
+    optimizer = torch_ext_optim.AdamW(
+        [{"params": [first], "state_bits": 32}, {"params": others}], state_bits=8
+    )
+    optimizer.load_state_dict(saved)
+    for number, loaded in optimizer.state_dict()["state"].items():
+        state = packed["state"][number]
+        assert state.keys() == loaded.keys() and state["step"] == 3
+        moments = sorted(state.keys() - {"step"})
+        assert_same_bits([state[key] for key in moments], [loaded[key] for key in moments])
+
+
+@pytest.mark.parametrize(
+    ("setup", "bits", "reason"),
+    [
+        ({}, 16, "must be 8 or None, not 16"),
+        ({"kind": "SGD"}, 8, "this checkpoint has none"),
+        ({"amsgrad": True}, 8, "group 0: .*AMSGrad"),
+        ({"dtype": torch.complex64}, 8, "parameter 0: .*no complex format"),
+    ],
+)
+def test_what_cannot_be_packed_is_refused(setup, bits, reason):
+    with pytest.raises(ValueError, match=reason):
+        convert_state_dict(trained(**setup), state_bits=bits)
+
+
 def test_torchs_layout_with_old_or_leftover_keys_is_not_foreign():
     saved = trained()
     group = saved["param_groups"][0]
@@ -488,7 +602,7 @@ def test_torchs_layout_with_old_or_leftover_keys_is_not_foreign():
     for kept in (group, (*ADAM, "amsgrad", "params")):
         saved["param_groups"] = [{key: group[key] for key in kept}]
         assert convert(saved)["param_groups"] == saved["param_groups"]
-        optimizer = torch_ext_optim.AdamW([torch.zeros(size) for size in (3, 4, 5)])
+        optimizer = torch_ext_optim.AdamW(zeros())
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             optimizer.load_state_dict(saved)
@@ -528,7 +642,7 @@ def test_torchs_other_algorithms_are_an_error(kind):
 
 def test_the_optimizer_itself_is_an_error():
     optimizer = torch.optim.SGD([torch.zeros(1)])
-    with pytest.raises(TypeError, match=r"state_dict\(\), not a SGD"):
+    with pytest.raises(ValueError, match=r"state_dict\(\), not a SGD"):
         convert_state_dict(optimizer)
 
 

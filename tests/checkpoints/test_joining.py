@@ -4,7 +4,16 @@ import copy
 
 import pytest
 import torch
-from support import FOREACH, assert_close, assert_same_bits, clones, everything, params_of, refused
+from support import (
+    FOREACH,
+    assert_close,
+    assert_same_bits,
+    clones,
+    everything,
+    params_of,
+    refused,
+    through_file,
+)
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
@@ -76,34 +85,119 @@ def test_an_adamw_group_of_our_muon_is_not_taken_for_another_librarys():
     assert convert_state_dict(muon.state_dict())["param_groups"] == muon.state_dict()["param_groups"]
 
 
-def test_another_librarys_adam_is_decoupled_beside_muon():
-    state = {"exp_avg": torch.ones(2), "exp_avg_sq": torch.ones(2)}
-    group = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1, "params": [0]}
-    apex = {"state": {0: state}, "param_groups": [group | {"bias_correction": True, "step": 3}]}
-    with pytest.warns(UserWarning, match="taken to be decoupled"):
-        converted = convert_state_dict([apex, trained(torch.optim.Muon).state_dict()])
-    first = converted["param_groups"][0]
-    assert first["decoupled_weight_decay"] and first["use_muon"] is False
-    assert converted["state"][0]["step"] == 3
+@pytest.mark.parametrize("library", ["Apex", "an old torch"])
+@pytest.mark.parametrize("keys", [{}, {"decoupled_weight_decay": False}], ids=str)
+def test_beside_muon_a_decay_of_unknown_kind_is_decoupled_unless_the_new_group_says_not(library, keys):
+    own_keys = {"bias_correction": True, "step": 3} if library == "Apex" else {"amsgrad": False}
+    group = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1, "params": [0], **own_keys}
+    state = {"exp_avg": torch.ones(2), "exp_avg_sq": torch.ones(2)} | (
+        {} if library == "Apex" else {"step": 3}
+    )
+    adam, muon = {"state": {0: state}, "param_groups": [group]}, trained(torch.optim.Muon, [(4, 3)])
+    with pytest.warns(UserWarning) as caught:
+        converted = convert_state_dict([adam, muon.state_dict()])
+    assert "taken to be decoupled" in str(caught[-1].message) and caught[-1].filename == __file__
+    bias = FOREACH.param(2)
+    joined = torch_ext_optim.Muon(
+        [{"params": [bias], "use_muon": False, **keys}, {"params": params_of(muon)}]
+    )
+    joined.load_state_dict(converted)
+    assert joined.param_groups[0]["decoupled_weight_decay"] is (not keys)
+    assert joined.state[bias]["step"] == 3
 
 
-def test_an_old_torchs_adam_is_said_to_be_taken_for_decoupled_beside_muon():
-    old = trained(torch.optim.Adam, weight_decay=0.1).state_dict()
-    for group in old["param_groups"]:
-        del group["decoupled_weight_decay"]
-    with pytest.warns(UserWarning, match="taken to be decoupled"):
-        converted = convert_state_dict([old, trained(torch.optim.Muon).state_dict()])
-    assert converted["param_groups"][0]["decoupled_weight_decay"]
-
-
-def test_loading_warns_if_the_names_show_another_order():
+def test_state_follows_the_names_if_they_show_another_order():
     model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(3)))
     first, second, head = model.named_parameters()
-    ours = torch_ext_optim.Muon(torch_ext_optim.muon_groups(model))
-    adamw = torch.optim.AdamW([head]).state_dict()
-    ours.load_state_dict(convert_state_dict([torch.optim.Muon([first, second]).state_dict(), adamw]))
-    with pytest.warns(UserWarning, match=r"another order, so 0\.weight gets the state of 1\.weight"):
-        ours.load_state_dict(convert_state_dict([torch.optim.Muon([second, first]).state_dict(), adamw]))
+    parts = [torch.optim.Muon([second, first]), torch.optim.AdamW([head])]
+    for part in parts:
+        FOREACH.train(part, params_of(part))
+    ours = torch_ext_optim.Muon([{"params": [first, second]}, {"params": [head], "use_muon": False}])
+    ours.load_state_dict(convert_state_dict([part.state_dict() for part in parts]))
+    for _, param in (first, second):
+        assert_same_bits([ours.state[param][BUFFER]], [parts[0].state[param][BUFFER]])
+
+
+def trained_in_bf16(cls, **options):
+    optimizer = cls([FOREACH.param(8, 16, dtype=torch.bfloat16)], lr=0.01, **options)
+    FOREACH.train(optimizer, params_of(optimizer))
+    return optimizer
+
+
+def one_for_all(parts, **options):
+    """An optimizer of the first part's class, with copies of all the parts' parameters."""
+    if isinstance(parts[0], torch_ext_optim.Muon):
+        return one_muon_for(*parts, **options)
+    return type(parts[0])([{"params": clones(params_of(part))} for part in parts], **options)
+
+
+MASTERS = {"master_weights": True}
+
+
+@pytest.mark.parametrize(
+    ("kinds", "options"),
+    [
+        (("Muon", "AdamW"), ({"ema_decay": 0.5}, {"ema_decay": 0.7, "state_bits": 8})),
+        (("Muon", "AdamW"), (MASTERS | {"max_grad_value": 0.5}, {"max_grad_value": 0.5})),
+        (("AdamW", "AdamW"), (MASTERS | {"eps_hat": True}, {"stochastic_rounding": False, "eps_hat": True})),
+        (("SGD", "SGD"), (MASTERS | {"momentum": 0.9}, {"momentum": 0.9})),
+    ],
+    ids=str,
+)
+def test_joined_runs_go_on_with_their_own_options(kinds, options):
+    parts = [trained_in_bf16(getattr(torch_ext_optim, kind), **own) for kind, own in zip(kinds, options)]
+    joined = one_for_all(parts)
+    joined.load_state_dict(through_file(convert_state_dict([part.state_dict() for part in parts])))
+    assert_same_bits(everything(joined), everything(parts[0]) + everything(parts[1]))
+    step_alike(joined, *parts)
+    assert_same_bits(everything(joined), everything(parts[0]) + everything(parts[1]))
+
+
+def test_a_run_without_a_record_loses_nothing_beside_one_with():
+    parts = [trained_in_bf16(torch_ext_optim.AdamW, **own) for own in ({}, MASTERS | {"ema_decay": 0.5})]
+    converted = convert_state_dict([parts[0].state_dict(), dict(parts[1].state_dict())])
+    joined = one_for_all(parts)
+    with refused(joined, ValueError, "group 1: it has a weight average .* whose decay was not saved"):
+        joined.load_state_dict(converted)
+    joined.param_groups[1]["ema_decay"] = 0.5
+    joined.load_state_dict(converted)
+    step_alike(joined, *parts)
+    assert_same_bits(everything(joined), everything(parts[0]) + everything(parts[1]))
+
+
+@pytest.mark.parametrize("limit", [None, 2.0])
+def test_the_new_optimizer_must_state_clipping_in_which_the_runs_differed(limit):
+    parts = trained(torch_ext_optim.Muon, max_grad_norm=1.0), trained(torch.optim.AdamW)
+    converted = through_file(convert_state_dict([part.state_dict() for part in parts]))
+    joined = one_muon_for(*parts)
+    with refused(joined, ValueError, "differed in max_grad_norm"):
+        joined.load_state_dict(converted)
+    joined = one_muon_for(*parts, max_grad_norm=limit)
+    joined.load_state_dict(converted)
+    step_alike(joined, *parts)
+    assert (joined.grad_norm is None) is (limit is None)
+
+
+def test_a_shared_max_grad_norm_is_said_to_cover_both_runs():
+    parts = [trained(cls, max_grad_norm=1.0) for cls in (torch_ext_optim.Muon, torch_ext_optim.AdamW)]
+    joined = one_muon_for(*parts)
+    with pytest.warns(UserWarning, match="all the gradients together"):
+        joined.load_state_dict(convert_state_dict([part.state_dict() for part in parts]))
+    assert "max_grad_norm=1.0" in repr(joined)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("AdamW", "eps_hat"), ("SGD", "lr_in_momentum")])
+def test_runs_with_different_formulas_are_not_joined(kind, name):
+    parts = trained(getattr(torch_ext_optim, kind), **{name: True}), trained(getattr(torch.optim, kind))
+    with pytest.raises(ValueError, match=f"differ in {name}"):
+        convert_state_dict([part.state_dict() for part in parts])
+
+
+def test_packing_leaves_muons_groups_alone():
+    parts = trained(torch.optim.Muon), trained(torch.optim.AdamW)
+    packed = convert_state_dict([part.state_dict() for part in parts], state_bits=8)
+    assert [group.get("state_bits") for group in packed["param_groups"]] == [None, None, 8, 8]
+    assert ["packed_moments" in state for state in packed["state"].values()] == [False, False, True, True]
 
 
 @pytest.mark.parametrize("kind", ["SGD", "AdamW"])

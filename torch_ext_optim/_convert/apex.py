@@ -65,5 +65,5 @@ def _counts_as_torch(group: Group) -> bool:
     return "step" not in group.options and group.options.get("bias_correction") is True
 
 
-DEEPSPEED = Reader("DeepSpeed", _recognises_deepspeed, _read, _counts_as_torch, saves_decoupling=False)
-APEX = Reader("Apex", _recognises, _read, saves_decoupling=False)
+DEEPSPEED = Reader("DeepSpeed", _recognises_deepspeed, _read, _counts_as_torch)
+APEX = Reader("Apex", _recognises, _read)

@@ -19,15 +19,18 @@ class Reader(NamedTuple):
     read: Callable[[Group, list[str]], Group]
     # Whether a group's state means just what it would in torch's layout, so that it needs no converting.
     loads_as_it_is: Callable[[Group], bool] = lambda group: False
-    saves_decoupling: bool = True  # Whether a checkpoint shows if the weight decay was decoupled.
+    # Group keys whose meaning, unless they are zero, depends on an argument that the library does not save.
+    ambiguous_keys: tuple[str, ...] = ()
 
 
-def adam_options(saved: Mapping[str, Any], dropped: Collection[str] = (), decoupled: bool = False) -> State:
-    """A param group of torch's Adam. Loading it into AdamW decouples the weight decay in any case."""
+def adam_options(
+    saved: Mapping[str, Any], dropped: Collection[str] = (), decoupled: bool | None = None
+) -> State:
+    """A param group of torch's Adam. `decoupled` is None if the library does not save that choice."""
     beta1, beta2 = (float(read_scalar("betas", beta)) for beta in saved["betas"])
-    options = _common_options(saved, dropped, "eps")
-    options.update(betas=(beta1, beta2), amsgrad=False, capturable=False, decoupled_weight_decay=decoupled)
-    return options
+    options = _common_options(saved, (*dropped, "decoupled_weight_decay"), "eps")
+    options.update(betas=(beta1, beta2), amsgrad=False, capturable=False)
+    return options if decoupled is None else options | {"decoupled_weight_decay": decoupled}
 
 
 def sgd_options(saved: Mapping[str, Any], dropped: Collection[str] = ()) -> State:

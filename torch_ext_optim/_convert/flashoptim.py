@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .base import Reader, adam_options, adam_state, note_unsaved_decay, sgd_options
 from .parsing import Group, State
-from .quantised import decode_locally, in_memory_order, scale_blocks
+from .quantised import in_memory_order, map_shard, scale_blocks
 
 _OWN_OPTIONS = ("master_bytewidth", "quantize")
 _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer")
@@ -30,12 +30,13 @@ def _read(group: Group, notes: list[str]) -> Group:
     if "eps" not in group.options:
         raise ValueError("it has betas and no eps, so it is Lion's")
     note_unsaved_decay(group, notes, "FlashAdamW")
-    if group.options["weight_decay"]:
+    options = adam_options(group.options, _OWN_OPTIONS)
+    if decay := options["weight_decay"]:
         notes.append(
-            "Nor does it hold decouple_lr. If that was True, divide each group's weight_decay by its "
-            "initial_lr."
+            "Nor does it hold decouple_lr, so our optimizers keep their own weight_decay. Give them "
+            f"{decay}, and if decouple_lr was True divide that by the group's initial_lr."
         )
-    return Group(adam_options(group.options, _OWN_OPTIONS), group.read_states(_TENSOR_KEYS, _read_adam_state))
+    return Group(options, group.read_states(_TENSOR_KEYS, _read_adam_state))
 
 
 def _read_adam_state(state: State) -> State:
@@ -44,15 +45,16 @@ def _read_adam_state(state: State) -> State:
 
 def _read_sgd(group: Group, notes: list[str]) -> Group:
     options = sgd_options(group.options, _OWN_OPTIONS)
-    if options["weight_decay"]:
+    if decay := options["weight_decay"]:
         notes.append(
-            "The checkpoint does not say whether the run used FlashSGDW. Its decoupled weight decay has no "
-            "counterpart: weight_decay is now added to the gradient, as in FlashSGD."
+            "The checkpoint does not say whether the run used FlashSGDW, whose decoupled weight decay has no "
+            f"counterpart. So our SGD keeps its own weight_decay. To go on as FlashSGD, give it {decay}."
         )
     if not options["momentum"]:
         return Group(options, {})
     if not options["dampening"]:
-        notes.append("The checkpoint does not hold nesterov. If that was True, set it in each group.")
+        del options["nesterov"]
+        notes.append("The checkpoint does not hold nesterov, so our SGD keeps its own. torch's turns it off.")
     name = "momentum_buffer"
     return Group(options, group.read_states(_TENSOR_KEYS, lambda state: {name: _moment(state, name)}))
 
@@ -70,7 +72,7 @@ def _moment(state: State, name: str) -> Tensor:
         scale_blocks(in_memory_order(values), scales, block_sizes=(32,))
         return values.square_() if name == "exp_avg_sq" else values
 
-    return decode_locally(decode, state[f"{name}::quantized"], state[f"{name}::scales"])
+    return map_shard(decode, state[f"{name}::quantized"], state[f"{name}::scales"])
 
 
 READER = Reader(
@@ -78,5 +80,5 @@ READER = Reader(
     _recognises,
     _read,
     lambda group: group.state_keys.isdisjoint(_OWN_STATE),
-    saves_decoupling=False,
+    ambiguous_keys=("weight_decay",),
 )

@@ -31,7 +31,7 @@ def _read(group: Group, notes: list[str]) -> Group:
         if decoupled and group.options["weight_decay"]:
             notes.append(
                 "optimi's decay of 16-bit weights bypasses the Kahan sum, so small decay was rounded away. "
-                "With master_weights=True it will take effect."
+                "It now takes effect. To go on as before, set the converted groups' weight_decay to 0."
             )
 
     options = dict(group.options)

@@ -25,10 +25,10 @@ def in_memory_order(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
-def decode_locally(decode: Callable[..., Tensor], codes: Any, *others: Tensor) -> Tensor:
-    """Each rank quantises its own shard, so a DTensor is decoded shard by shard."""
-    values = decode(*map(local, (codes, *others)))
-    if not is_dtensor(codes):
+def map_shard(recode: Callable[..., Tensor], first: Any, *others: Tensor) -> Tensor:
+    """Each rank quantises its own shard, so a DTensor is decoded or encoded shard by shard."""
+    values = recode(*map(local, (first, *others)))
+    if not is_dtensor(first):
         return values
-    mesh, placements = codes.device_mesh, codes.placements
-    return type(codes).from_local(values, mesh, placements, shape=codes.shape, stride=codes.stride())
+    mesh, placements = first.device_mesh, first.placements
+    return type(first).from_local(values, mesh, placements, shape=first.shape, stride=first.stride())

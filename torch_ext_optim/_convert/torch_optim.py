@@ -9,10 +9,10 @@ from .._state.packed_moments import PACKED_MOMENTS
 from .._state.slots import ADDED_KEYS
 from .base import Reader, adam_options, adam_state, sgd_options
 from .parsing import Group, State, checked_state
-from .quantised import decode_locally
+from .quantised import map_shard
 
 _ADAM_OPTIONS = {"lr", "betas", "eps", "weight_decay", "amsgrad"}
-_SGD_OPTIONS = {"lr", "momentum", "dampening", "weight_decay", "nesterov"}
+_SGD_OPTIONS = {"lr", "momentum", "dampening", "weight_decay"}
 _MUON_OPTIONS = {
     "lr",
     "weight_decay",
@@ -29,16 +29,12 @@ _TENSOR_KEYS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "v
 
 def rule_of(options: State) -> Literal["SGD", "Adam", "Muon"] | None:
     """Which rule stepped a param group, if the group has torch's layout."""
-    if options.keys() >= _SGD_OPTIONS:
+    # An old torch's group lacks `maximize`, and one that was converted from FlashOptim may lack `nesterov`.
+    if options.keys() >= _SGD_OPTIONS and ("nesterov" in options or "maximize" in options):
         return "SGD"
     if options.keys() >= _MUON_OPTIONS:  # An AdamW group of our Muon has these too.
         return "Muon" if options.get("use_muon", True) else "Adam"
     return "Adam" if options.keys() >= _ADAM_OPTIONS else None
-
-
-def predates_decoupling_key(options: State) -> bool:
-    """Whether this is a group from a torch so old that its Adam and AdamW saved the same keys."""
-    return rule_of(options) == "Adam" and options.keys().isdisjoint(["decoupled_weight_decay", "use_muon"])
 
 
 def _recognises(group: Group) -> bool:
@@ -73,7 +69,7 @@ def _copied(state: State, is_adam: bool) -> State:
 def _unpacked(words: Tensor, index: int) -> Tensor:
     """The first or the second moment of 8-bit state."""
     slot = PACKED_MOMENTS.slot
-    return decode_locally(lambda shard: PACKED_MOMENTS.decode([slot.bits(shard)])[index], words)
+    return map_shard(lambda shard: PACKED_MOMENTS.decode([slot.bits(shard)])[index], words)
 
 
 READER = Reader("torch.optim", _recognises, _read)

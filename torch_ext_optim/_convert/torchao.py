@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .base import Reader, adam_options, adam_state, note_unsaved_decay
 from .parsing import Group, State
-from .quantised import decode_locally
+from .quantised import map_shard
 
 
 def _is_quantised(value: Any) -> bool:
@@ -43,7 +43,7 @@ def _read(group: Group, notes: list[str]) -> Group:
 
 
 def _moment(stored: Tensor) -> Tensor:
-    return decode_locally(lambda shard: shard.dequantize() if _is_quantised(shard) else shard.clone(), stored)
+    return map_shard(lambda shard: shard.dequantize() if _is_quantised(shard) else shard.clone(), stored)
 
 
-READER = Reader("torchao", _recognises, _read, _is_unquantised, saves_decoupling=False)
+READER = Reader("torchao", _recognises, _read, _is_unquantised)

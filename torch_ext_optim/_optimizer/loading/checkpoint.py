@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..._convert import options_to_load
-from ..._convert.parsing import Group, check_is_dict, reading, split_groups
+from ..._convert import groups_to_load
+from ..._convert.gaps import Gaps, gaps_of
+from ..._convert.parsing import check_is_dict, reading, split_groups
 from ..._convert.record import Record, record_of
 from ..._options import Options
 from ..._rules.base import Rule, read_scalar
@@ -31,11 +32,12 @@ class _Accepted(NamedTuple):
 
 def load(context: Context, state_dict: Any, torchs_loader: Callable[[Any], None]) -> None:
     check_is_dict(state_dict)
-    record = record_of(state_dict)  # torch's loader copies the dict without it.
+    record, gaps = record_of(state_dict), gaps_of(state_dict)  # torch's loader copies the dict without them.
+    gaps.check_are_stated(context.core.choices.stated)
     accepted: list[_Accepted] = []
 
     def before(_: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
-        accepted.append(_accept(context, state_dict, record))
+        accepted.append(_accept(context, state_dict, record, gaps))
         return accepted[0].for_torch
 
     def after(_: Any) -> None:
@@ -50,18 +52,17 @@ def load(context: Context, state_dict: Any, torchs_loader: Callable[[Any], None]
         torchs_loader(state_dict)
 
 
-def _accept(context: Context, state_dict: Mapping[str, Any], record: Record | None) -> _Accepted:
+def _accept(context: Context, state_dict: Mapping[str, Any], record: Record | None, gaps: Gaps) -> _Accepted:
     """Raises ValueError, naming the place, if the checkpoint is malformed or does not fit.
 
     Nothing is changed, in the checkpoint or in the optimizer.
     """
     optimizer = context.optimizer
     saved_groups, unlisted = split_groups(state_dict)
-    saved_groups = [
-        Group(keys, saved.states) for keys, saved in zip(options_to_load(saved_groups), saved_groups)
-    ]
+    saved_groups = groups_to_load(saved_groups, gaps, optimizer.param_groups)
     saved_groups = matching.in_live_order(saved_groups, optimizer.param_groups, unlisted)
-    is_distributed = matching.lists_by_name(saved_groups)
+    # `torch.distributed.checkpoint` drops the record, and makes the state first.
+    is_distributed = not record and matching.lists_by_name(saved_groups) and bool(optimizer.state)
     if is_distributed:
         distributed.settle(context, saved_groups)
     is_reload = record is None and not is_distributed and states.are_live(optimizer, saved_groups)
