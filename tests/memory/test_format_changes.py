@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ FORMAT_KEYS = ("master_weights", "stochastic_rounding", "state_bits", "ema_decay
 def all_formats(kind, dtype):
     """Every choice of keys that acts on this dtype. Each has an average, and a last one has none."""
     weights = [{"stochastic_rounding": False}]
+    weights += [{}] * (dtype is not FP32)
     weights += [{"master_weights": True}] * (dtype is not FP32)
     weights += [{"stochastic_rounding": True}] * (dtype is BF16)
     states = [{}, {"state_bits": 32}, {"state_bits": 16}, *[{"state_bits": 8}] * (kind == "AdamW")]
@@ -50,7 +50,8 @@ def assert_same_state(got, want):
 
 
 def resumed(impl, kind, optimizer, keys, saved=None):
-    new = make(impl, kind, clones(params_of(optimizer)), keys)
+    stated = {"master_weights": False, "stochastic_rounding": None, "state_bits": None, "ema_decay": 0.5}
+    new = make(impl, kind, clones(params_of(optimizer)), stated | keys)
     new.load_state_dict(copy.deepcopy(saved or optimizer.state_dict()))
     return new
 
@@ -58,14 +59,9 @@ def resumed(impl, kind, optimizer, keys, saved=None):
 def check_change(impl, kind, dtype, old, new):
     live = make(impl, kind, [impl.param(4, 5, dtype=dtype) for _ in range(2)], old)
     impl.train(live, params_of(live), 2)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # This load is a change of options, and may say so.
-        loaded = resumed(impl, kind, live, new)
+    loaded = resumed(impl, kind, live, new)
     switch(live, new)
-    with warnings.catch_warnings():
-        if old.get("master_weights") and not new.get("master_weights"):
-            warnings.filterwarnings("ignore", "Saved master weights are dropped")
-        step_alike(impl, live, loaded)
+    step_alike(impl, live, loaded)
     assert_same_state(live, loaded)
     again = resumed(impl, kind, live, new)
     step_alike(impl, live, again)
@@ -141,15 +137,24 @@ def test_idle_state_is_converted_too():
     assert moment_dtypes(optimizer) == {FP32}
 
 
-def test_a_refused_step_converts_nothing():
+def test_a_step_that_is_refused_after_converting_can_be_taken_again():
     optimizer = trained({"state_bits": 16})
     switch(optimizer, {"ema_decay": None})
-    last = params_of(optimizer)[-1]
+    weights, last = clones(params_of(optimizer)), params_of(optimizer)[-1]
     last.grad = last.grad.to_sparse()
-    with refused(optimizer, RuntimeError, "sparse"):
+    with pytest.raises(RuntimeError, match="sparse"):
         optimizer.step()
+    assert_same_bits(params_of(optimizer), weights)
     FOREACH.train(optimizer, params_of(optimizer), 1)
     assert moment_dtypes(optimizer) == {FP32}
+
+
+def test_a_graph_capture_refuses_to_convert(monkeypatch):
+    optimizer = trained({"state_bits": 16}, capturable=True)
+    switch(optimizer, {})
+    monkeypatch.setattr(internals.graph_capture, "capturing_device", lambda: torch.device("cpu"))
+    with refused(optimizer, RuntimeError, "every replay would convert the state"):
+        optimizer.step()
 
 
 def test_a_group_with_a_bad_key_can_still_be_saved():
@@ -170,14 +175,22 @@ def test_state_that_the_user_made_keeps_its_dtype(keys):
 
 
 @pytest.mark.parametrize("has_gradient", [True, False])
-def test_dropping_masters_warns_once(has_gradient):
+def test_masters_that_are_switched_off_are_freed(has_gradient):
     optimizer = trained({"master_weights": True}, BF16)
     switch(optimizer, {})
     optimizer.zero_grad(set_to_none=not has_gradient)
-    with pytest.warns(UserWarning, match="master weights are dropped, first that of parameter 0") as caught:
-        for _ in range(2):
-            optimizer.step()
-    assert len(caught) == 1
+    optimizer.step()
+    assert not any("master_residual" in state for state in optimizer.state.values())
+
+
+def test_a_key_switches_an_average_on(impl):
+    param = impl.full(4, 0.0)
+    param.grad = -torch.ones_like(param)
+    optimizer = impl.make("SGD", [param], lr=1.0, momentum=0)
+    optimizer.step()
+    switch(optimizer, {"ema_decay": 0.75})
+    optimizer.step()
+    assert optimizer.get_averaged_weights()[0].tolist() == [1.25] * 4
 
 
 def test_an_average_that_was_off_is_freed_and_starts_afresh(impl):
@@ -192,33 +205,6 @@ def test_an_average_that_was_off_is_freed_and_starts_afresh(impl):
     switch(optimizer, {})
     optimizer.step()
     assert optimizer.get_averaged_weights()[0].tolist() == [10.5] * 4
-
-
-def test_loading_an_average_into_a_group_that_has_none_says_so():
-    with pytest.warns(UserWarning, match="ema_weight is dropped, first that of parameter 0"):
-        optimizer = resumed(FOREACH, "AdamW", trained({}), {"ema_decay": None})
-    assert not any("ema_weight" in state for state in optimizer.state.values())
-
-
-@pytest.mark.parametrize("bits", [8, 16])
-@pytest.mark.parametrize("way", ["constructor", "later key", "in backward"])
-def test_small_state_on_plain_bf16_weights_warns_once(bits, way):
-    optimizer = trained({}, BF16) if way == "later key" else None
-    with pytest.warns(UserWarning, match="small updates are lost.*stochastic_rounding=True") as caught:
-        optimizer = optimizer or FOREACH.make("AdamW", [FOREACH.param(3, dtype=BF16)], state_bits=bits)
-        if way == "later key":
-            switch(optimizer, {"state_bits": bits})
-        for _ in range(2):
-            optimizer.step(lambda: params_of(optimizer)[0].sum().backward(), in_backward=way == "in backward")
-            optimizer.add_param_group({"params": [FOREACH.param(1, dtype=BF16)]})
-    assert len(caught) == 1
-
-
-def test_small_state_beside_frozen_bf16_weights_is_quiet():
-    params = [FOREACH.param(3), FOREACH.param(3, dtype=BF16).requires_grad_(False)]
-    optimizer = FOREACH.make("AdamW", params, state_bits=8)
-    FOREACH.train(optimizer, params[:1])
-    assert len(optimizer.state) == 1
 
 
 @pytest.mark.parametrize("steps_before", [0, 1])

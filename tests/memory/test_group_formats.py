@@ -26,9 +26,14 @@ DEFAULTS = {"stochastic_rounding": True, "state_bits": 16, "ema_decay": 0.5}
 GROUP_KEYS = [
     {},
     {"state_bits": 32, "ema_decay": 0.9},
-    {"stochastic_rounding": False, "master_weights": True, "state_bits": None},
+    {"master_weights": True, "state_bits": None},
     {"stochastic_rounding": False, "state_bits": None, "ema_decay": None},
 ]
+
+
+def alone(keys):
+    """A group that asks for masters need not switch the constructor's stochastic rounding off."""
+    return DEFAULTS | ({"stochastic_rounding": False} if keys.get("master_weights") else {}) | keys
 
 
 def mixed_optimizer(impl, kind, params, group_keys):
@@ -43,7 +48,7 @@ def test_mixed_groups_equal_separate_optimizers(impl, kind, monkeypatch):
     group_keys = [*GROUP_KEYS, {"state_bits": 8}] if kind == "AdamW" else GROUP_KEYS
     twins = [impl.param(130, dtype=BF16) for _ in group_keys]
     mixed = mixed_optimizer(impl, kind, clones(twins), group_keys)
-    separate = [impl.make(kind, [twin], **{**DEFAULTS, **keys}) for twin, keys in zip(twins, group_keys)]
+    separate = [impl.make(kind, [twin], **alone(keys)) for twin, keys in zip(twins, group_keys)]
     for step in range(3):
         impl.give_grads(twins)
         loss = sum((param * twin.grad).sum() for param, twin in zip(params_of(mixed), twins))
@@ -98,10 +103,10 @@ def test_a_key_that_is_written_later_converts_the_state():
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"state_bits": 4}, "param group's state_bits must be 32, 16, 8 or None, not 4"),
-        ({"stochastic_rounding": "no"}, "param group's stochastic_rounding must be True or False"),
-        ({"master_weights": None}, "param group's master_weights must be True or False"),
-        ({"master_weights": True}, "stochastic_rounding=True cannot go with master_weights=True"),
+        ({"state_bits": 4}, "state_bits must be 32, 16, 8 or None, not 4"),
+        ({"stochastic_rounding": "no"}, "stochastic_rounding must be True or False"),
+        ({"master_weights": None}, "master_weights must be True or False"),
+        ({"master_weights": True, "stochastic_rounding": True}, "stochastic_rounding=True cannot go with master_weights=True"),
         ({"state_bits": 8}, "state_bits=8 is for Adam and AdamW"),
         ({"ema_decay": 2}, "ema_decay must be a number from 0 to 1"),
     ],
@@ -121,19 +126,6 @@ def test_a_bad_key_is_refused_whenever_it_is_written(keys, message):
 def test_a_differentiable_step_refuses_a_groups_format():
     with pytest.raises(ValueError, match="differentiable=True cannot go with state_bits=16"):
         FOREACH.make("Adam", [{"params": [FOREACH.param(3)], "state_bits": 16}], differentiable=True)
-
-
-@pytest.mark.parametrize("keys", [{"state_bits": 4}, {"stochastic_rounding": ["mine"]}], ids=str)
-def test_a_key_that_an_old_program_keeps_for_itself_is_left_alone(keys):
-    params = [FOREACH.param(3, dtype=BF16)]
-    plain = FOREACH.make("Adam", clones(params))
-    with pytest.warns(UserWarning, match="so the optimizer ignores this key") as caught:
-        optimizer = FOREACH.make("Adam", [{"params": params, **keys}])
-        for each in (optimizer, plain):
-            torch.manual_seed(1)
-            FOREACH.train(each, params_of(each))
-    assert len(caught) == 1
-    assert_same_bits(everything(optimizer), everything(plain))
 
 
 def test_master_weights_can_be_set_where_only_one_group_keeps_them():
@@ -177,8 +169,7 @@ def test_repr_is_torchs_with_the_added_options(kind):
     params = [FOREACH.param(1)]
     torchs = repr(FOREACH.truth.make(kind, params))
     assert repr(FOREACH.make(kind, params, backend="auto", foreach=False)) == torchs
-    optimizer = FOREACH.make(kind, params, foreach=False, max_grad_norm=2, state_bits=16, ema_decay=0.5)
-    optimizer.ema_decay = 0.25
+    optimizer = FOREACH.make(kind, params, foreach=False, max_grad_norm=2, state_bits=16, ema_decay=0.25)
     added = "Added options: backend='foreach', max_grad_norm=2.0, state_bits=16, ema_decay=0.25"
     assert repr(optimizer) == repr(copy.deepcopy(optimizer)) == f"{torchs[:-1]}{added}\n)"
 

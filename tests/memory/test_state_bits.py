@@ -55,11 +55,10 @@ def holding(impl, state, size, **options):
     return optimizer
 
 
-@pytest.mark.filterwarnings("ignore:The checkpoint shows signs of state_bits=8")
 def test_fixed_vectors_decode_and_encode(impl):
     words, means, squares = zip(*FIXED_VECTORS)
     exact = {"exp_avg": torch.tensor(means), "exp_avg_sq": torch.tensor(squares)}
-    (state,) = holding(impl, {"packed_moments": as_words(words)}, len(words)).state.values()
+    (state,) = holding(impl, {"packed_moments": as_words(words)}, len(words), state_bits=32).state.values()
     torch.testing.assert_close({key: state[key].cpu() for key in exact}, exact, rtol=3e-7, atol=0)
     (state,) = holding(impl, exact, len(words), state_bits=8).state.values()
     assert_same_bits([state["packed_moments"]], [as_words(words)])

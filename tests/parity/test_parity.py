@@ -75,7 +75,8 @@ def test_16_bit_is_fp32_arithmetic_rounded_once(impl, name, options, dtype):
         options = {**options, "weight_decay": 3277 / 32768}
     params = [impl.param(size, dtype=dtype) for size in (67, 4099)]
     wide = clones(params, torch.float32)
-    ours, truth = impl.make(name, params, **options), impl.truth.make(name, wide, **options)
+    ours = impl.make(name, params, stochastic_rounding=False, **options)
+    truth = impl.truth.make(name, wide, **options)
     for _ in range(3):
         impl.give_grads(params)
         for param, twin in zip(params, wide):
@@ -98,7 +99,7 @@ def test_bf16_decay_factor_is_not_rounded(impl):
     param = nn.Parameter(torch.linspace(1, 2, 129, device=impl.device)[:-1].bfloat16())
     expected = (param.double() * 0.998).bfloat16()
     param.grad = torch.zeros_like(param)
-    impl.make("AdamW", [param], lr=0.02, weight_decay=0.1).step()
+    impl.make("AdamW", [param], lr=0.02, weight_decay=0.1, stochastic_rounding=False).step()
     assert_same_bits([param], [expected])
 
 
@@ -330,7 +331,7 @@ def test_signature_and_identity(kind):
     assert [(a.name, a.default, a.kind) for a in our_arguments[:shared]] == [
         (a.name, a.default, a.kind) for a in their_arguments
     ]
-    assert all(argument.kind is argument.KEYWORD_ONLY for argument in our_arguments[shared:])
+    assert all(argument.kind in (argument.KEYWORD_ONLY, argument.VAR_KEYWORD) for argument in our_arguments[shared:])
     named = [("weight", nn.Parameter(torch.ones(1)))]
     assert ours(named).state_dict() == theirs(named).state_dict()
 

@@ -26,6 +26,20 @@ def test_the_guard_notices_all_but_a_move():
     assert not any(map(check, [*others, torch._efficientzerotensor(2, 2), None]))
 
 
+def test_a_copy_on_write_shares_memory_only_until_it_is_written():
+    source = torch.ones(4)
+    copy = torch_private.copied_on_write(source)
+    assert torch._C._data_address(copy) == torch._C._data_address(source)
+    assert copy.data_ptr() != source.data_ptr()  # The kernels write through this address.
+    copy.add_(1)
+    assert source.tolist() == [1] * 4
+
+
+def test_tensors_are_found_at_any_depth():
+    changed = torch_private.map_tensors(torch.Tensor.tolist, {"a": [torch.ones(1), 2], "b": "text"})
+    assert changed == {"a": [[1], 2], "b": "text"}
+
+
 def test_interception_is_noticed():
     seen = []
 

@@ -18,7 +18,7 @@ from torch_ext_optim._matrices.recipe import Recipe
 from torch_ext_optim._optimizer import in_backward, requests
 from torch_ext_optim._optimizer.base import FusedOptimizer
 from torch_ext_optim._rules import base as rules
-from torch_ext_optim._step import count_placement, inspection, planner, router
+from torch_ext_optim._step import count_placement, driver, inspection, planner, router
 from torch_ext_optim._tensors import dtypes, overlap, sharding
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "arithmetic",
     "aten",
     "chunks",
+    "driver",
     "dtypes",
     "error_bound",
     "graph_capture",
@@ -99,7 +100,7 @@ def calls_of(owner, name):
 
 def kept_scratch(optimizer):
     """For each block of the last step's one batch, its working copies."""
-    plan = next(reversed(optimizer._step_driver._planner._plans.values()))
+    plan = next(reversed(optimizer._core.driver._planner._plans.values()))
     (batch,) = plan.batches
     return list(batch.runner._pool.lists_by_block.values())
 

@@ -57,10 +57,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Take the options that we add, and give the other arguments to torch's constructor."""
         if unknown := options.keys() - options_of(self._family):
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
-        if not isinstance(params, Tensor):  # For which torch raises its own error.
-            params = list(params)
-        first_group = params[0] if isinstance(params, list) and params else None
+        first_group = params[0] if isinstance(params, list | tuple) and params else None
         self._core = Core(choices.from_arguments(options, first_group, self._family))
+        self._core.arguments = read_options(options)
         defaults = plain_values(defaults, defaults, self._tensor_keys(defaults))
         if not defaults.get("differentiable"):  # Our errors name the argument where torch's would not.
             self._read_group(defaults, self._core.driver.options)
@@ -104,8 +103,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _inherited_keys(self, group: dict[str, Any]) -> dict[str, Any]:
         """If the group was taken from another optimizer, the options in which that one differs from ours."""
-        theirs = choices.inherited_by(group, self._family).merged()
-        undecided = left_open(left_open(theirs, by=self._core.choices.stated), by=group)
+        if not isinstance(group.get("params"), choices.ParamList):
+            return {}
+        theirs = Options().for_groups | choices.inherited_by(group, self._family).merged()
+        undecided = left_open(left_open(theirs, by=self._core.arguments), by=group)
         options = self._core.driver.options
         return {name: value for name, value in undecided.items() if value != getattr(options, name)}
 

@@ -32,6 +32,7 @@ class FormatRecord:
     # The param groups as the last step saw them. While they stay so, a step has no change to follow.
     setups: list[GroupSetup] | None = None
     sizes: list[int] = field(default_factory=list)
+    param_ids: list[int] | None = None  # Kept only if parameters that traded groups would change formats.
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Core:
 
     def __init__(self, choices: Choices) -> None:
         self.choices = choices
+        self.arguments = choices.stated  # Without those that came with another optimizer's param groups.
         self.driver = Driver(choices.in_force())
         self.block = OpenBlock()
         self.formats = FormatRecord()

@@ -10,8 +10,26 @@ from .._options import Formats
 from .._rules.base import Rule, TensorMismatch
 from .._state.completion import apply_changes
 from .._state.conversion import format_changes
+from .._step.request import Groups
 from .._torch_private import ops_are_intercepted
 from .context import Context, storage_at_rest
+from .requests import all_params
+
+
+def groups_have_changed(context: Context, groups: Groups) -> bool:
+    """Whether the groups differ from the last step's in more than their hyperparameters."""
+    record = context.core.formats
+    if groups.setups != record.setups or groups.sizes != record.sizes:
+        return True
+    return record.param_ids is not None and record.param_ids != list(map(id, all_params(context.optimizer)))
+
+
+def follow_groups(context: Context, groups: Groups) -> None:
+    """`follow_changes` before a step, which also notes the groups for `groups_have_changed`."""
+    record = context.core.formats
+    record.setups, record.sizes = groups.setups if follow_changes(context) else None, groups.sizes
+    are_mixed = len({setup.formats for setup in groups.setups}) > 1
+    record.param_ids = list(map(id, all_params(context.optimizer))) if are_mixed else None
 
 
 def follow_changes(context: Context) -> bool:

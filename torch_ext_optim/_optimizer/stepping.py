@@ -15,12 +15,11 @@ def begin(context: Context) -> Groups:
     if core.wrapper:
         wrappers.follow_load(context)
     groups = context.read_groups()
-    if groups.setups != core.formats.setups or groups.sizes != core.formats.sizes:
+    if formats.groups_have_changed(context, groups):
         for group in context.optimizer.param_groups:
             check_run_flags(group, context.options)
         misuse.check_options_can_act(context)
-        is_followed = formats.follow_changes(context)
-        core.formats.setups, core.formats.sizes = groups.setups if is_followed else None, groups.sizes
+        formats.follow_groups(context, groups)
     if core.blank_momentum:
         master_weights.drop_blank_momentum(context)
     return groups

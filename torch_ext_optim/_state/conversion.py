@@ -7,7 +7,7 @@ from .._options import Formats
 from .._tensors.dtypes import at_least_fp32
 from .._tensors.unwrap import local
 from .completion import recoded_moments
-from .counts import count_dtype, is_shared
+from .counts import count_dtype, is_shared, usable_count
 from .masters import idle_masters, master_to_take_over
 from .parameter import check_saved
 from .slots import AVERAGE, COUNT, State, Storage
@@ -43,6 +43,8 @@ def format_changes(state: State, param: Tensor, storage: Storage, old: Formats, 
         count, dtype = state.get(COUNT), count_dtype(storage, param.device)
         if not storage.saves_count and getattr(count, "dtype", None) is torch.float64:
             changes[COUNT] = None  # It served only the noise.
+        elif count is None and storage.saves_count and not storage.rule.counts_steps:
+            changes[COUNT] = usable_count(0, storage, param.device)
         elif isinstance(count, Tensor) and count.dtype is not dtype and not is_shared(count):
             changes[COUNT] = local(count).to(dtype)
     return changes

@@ -18,8 +18,9 @@ def is_shared(value: Any) -> bool:
 
 
 def count_dtype(storage: Storage, device: torch.device) -> torch.dtype:
-    """torch counts in fp32, which stops at 2**24. The noise would stop changing with it, so it needs more."""
-    if not storage.stochastic:
+    """torch counts in fp32, which stops at 2**24. From then on, only the gradients would vary the noise."""
+    keeps_torchs_count = storage.rounds_by_default and storage.rule.counts_steps
+    if not storage.stochastic or keeps_torchs_count:
         return torch.float32
     return torch.float64 if widest_dtype(device) is torch.float64 else torch.int64
 
@@ -30,7 +31,7 @@ def usable_count(count: Any, storage: Storage, device: torch.device) -> Tensor:
     if not isinstance(count, Tensor):
         return torch.full((), float(count or 0), dtype=dtype, device=device)
     count = local(count)
-    # The default takes a count as it is given. Where fp32 stops, the gradients still vary the noise.
+    # The default takes any count, which may be shared or belong to a functional call's caller.
     too_narrow = storage.stochastic and not storage.rounds_by_default and count.itemsize < 8
     if too_narrow and is_shared(count):
         raise TensorMismatch(f"its shared step count is {count.dtype}, and stochastic rounding needs 64 bits")

@@ -77,14 +77,20 @@ def storage_of(
     if not state or formats.master_weights or formats.stochastic_rounding is not None or formats.state_bits:
         return storage
     held = {getattr(state.get(key), "dtype", None) for key in rule.states} - {None}
-    if storage.rounds_by_default:
-        # The user may have made wider state on purpose. In fp16, only a second moment would underflow.
-        replaced = {torch.bfloat16, torch.float16} if "exp_avg_sq" in rule.states else {torch.bfloat16}
+    # A second moment underflows in fp16, and stalls in bf16 unless it is rounded stochastically.
+    has_second_moment = "exp_avg_sq" in rule.states
+    if storage.rounds_by_default:  # State of a wider dtype stays, since the user may have made it so.
+        replaced = {torch.bfloat16, torch.float16} if has_second_moment else {torch.bfloat16}
         return storage if held <= replaced else _with_state_as_it_is(storage)
-    # A 64-bit count shows that we rounded this state stochastically, before the model was cast up.
-    if held == {torch.bfloat16} and getattr(state.get(COUNT), "itemsize", None) == 8:
-        return storage_for(rule, dtype, formats._replace(stochastic_rounding=True), writes_updates)
+    if has_second_moment and held == {torch.bfloat16}:  # As when a model has been cast up.
+        return _with_stochastic_state(storage)
     return storage
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_stochastic_state(storage: Storage) -> Storage:
+    slots = tuple(Slot(key, torch.bfloat16) for key in storage.rule.states)
+    return replace(storage, state_format=STOCHASTIC, state_slots=slots, rounds_by_default=True)
 
 
 @functools.lru_cache(maxsize=1024)

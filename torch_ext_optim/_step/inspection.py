@@ -12,7 +12,7 @@ from .._routing import KERNEL_PATHS, Path
 from .._state.completion import apply_changes, needed_changes
 from .._state.counts import count_dtype
 from .._state.parameter import check_parameter, check_writable, checked_tensors
-from .._state.slots import COUNT, GRAD, WEIGHT, State, Storage, storage_for
+from .._state.slots import COUNT, GRAD, WEIGHT, State, Storage, storage_of
 from .._tensors.memory_layout import Form, extent, form_of, is_addressable, is_dense, is_opaque
 from .._tensors.sharding import first_element, sharding_of
 from .._tensors.unwrap import Wrapping, needs_unwrapping, wrapping_of
@@ -119,7 +119,7 @@ class Inspector:
         A gradient or a state tensor that is still missing is taken to be as it will be made.
         """
         check_parameter(param)
-        storage = storage_for(setup.rule, param.dtype, setup.formats, setup.writes_updates)
+        storage = storage_of(setup.rule, param.dtype, setup.formats, state, setup.writes_updates)
         tensors = checked_tensors(param, grad, state, storage)
         count = state.get(COUNT) if storage.saves_count else None
         device, plain_grad = tensors[WEIGHT].device, tensors.get(GRAD)

@@ -12,9 +12,8 @@ OLD_MUON_GROUPS = 'If muon_groups made them in version 0.4, see "Resuming a Muon
 
 
 def lists_by_name(saved_groups: list[Group]) -> bool:
-    """Only `torch.distributed.checkpoint` gives names in place of numbers, or of numbers as JSON has them."""
-    saved_ids = (saved_id for group in saved_groups for saved_id in group.options["params"])
-    return any(isinstance(saved_id, str) and not saved_id.isdigit() for saved_id in saved_ids)
+    """Only `torch.distributed.checkpoint` gives names in place of numbers."""
+    return any(isinstance(saved_id, str) for group in saved_groups for saved_id in group.options["params"])
 
 
 def in_live_order(saved_groups: list[Group], groups: list[State], unlisted: dict[Any, Any]) -> list[Group]:
