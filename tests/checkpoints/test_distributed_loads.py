@@ -52,7 +52,9 @@ def second_moments(optimizer):
 
 @pytest.mark.parametrize("flat", [False, True])
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-@pytest.mark.parametrize(("kind", "options"), [("SGD", {}), ("SGD", {"momentum": 0}), ("AdamW", {}), ("Muon", {})], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "options"), [("SGD", {}), ("SGD", {"momentum": 0}), ("AdamW", {}), ("Muon", {})], ids=str
+)
 def test_the_default_moves_from_torch_and_back_by_strict_loads(kind, options, dtype, flat, tmp_path):
     first = new_run(kind, FOREACH.truth, dtype, steps=2, **options)
     ours, last = new_run(kind, dtype=dtype, **options), new_run(kind, FOREACH.truth, dtype, **options)
@@ -68,7 +70,9 @@ def test_the_default_moves_from_torch_and_back_by_strict_loads(kind, options, dt
 
 
 @pytest.mark.parametrize("copies", [False, True])
-@pytest.mark.parametrize(("saved", "live"), [((32, 32), (8, 8)), ((8, 8), (32, 32)), ((32, 32), (32, 8))], ids=str)
+@pytest.mark.parametrize(
+    ("saved", "live"), [((32, 32), (8, 8)), ((8, 8), (32, 32)), ((32, 32), (32, 8))], ids=str
+)
 def test_a_partial_load_that_leaves_moments_empty_is_refused(saved, live, copies, tmp_path):
     target = new_run("AdamW", bits=live)
     with pytest.raises(ValueError, match=r"has not filled.*state_bits"):
@@ -107,7 +111,9 @@ def test_a_group_whose_gradients_were_all_zero_loads(bits, tmp_path):
 
 @pytest.mark.parametrize(("steps", "copies"), [(0, False), (0, True), (2, False)])
 @pytest.mark.parametrize(("kind", "options"), [("SGD", {}), ("SGD", {"momentum": 0}), ("AdamW", {})], ids=str)
-def test_an_average_that_was_not_filled_starts_from_the_loaded_weights(kind, options, steps, copies, tmp_path):
+def test_an_average_that_was_not_filled_starts_from_the_loaded_weights(
+    kind, options, steps, copies, tmp_path
+):
     source = new_run(kind, steps=3, **options)
     model, optimizer = new_run(kind, steps=steps, ema_decay=1.0, **options)
     move(source, (model, optimizer), tmp_path, partial=True, copies=copies)
@@ -126,7 +132,10 @@ def test_an_average_that_was_filled_stays(steps, copies, tmp_path):
 @pytest.mark.parametrize(("saved", "live"), [(None, 8), (8, None)])
 def test_a_whole_checkpoint_loads_into_any_format(saved, live):
     whole = StateDictOptions(full_state_dict=True)
-    source, (model, optimizer) = new_run("AdamW", steps=3, state_bits=saved), new_run("AdamW", state_bits=live)
+    source, (model, optimizer) = (
+        new_run("AdamW", steps=3, state_bits=saved),
+        new_run("AdamW", state_bits=live),
+    )
     checkpoint = through_file(get_optimizer_state_dict(*source, options=whole))
     set_optimizer_state_dict(model, optimizer, checkpoint, options=whole)
     assert ("packed_moments" in optimizer.state[model[0]]) == (live == 8)

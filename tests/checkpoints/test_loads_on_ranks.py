@@ -98,7 +98,13 @@ def a_whole_checkpoint_from_rank_0_loads_into_any_format():
             optimizer = make(twin.parameters(), **options)
             given = copy.deepcopy(whole) if dist.get_rank() == 0 else {}
             checkpoints.set_optimizer_state_dict(twin, optimizer, given, options=from_rank_0)
-            key = "momentum_buffer" if kind == "SGD" else "packed_moments" if "state_bits" in options else "exp_avg"
+            key = (
+                "momentum_buffer"
+                if kind == "SGD"
+                else "packed_moments"
+                if "state_bits" in options
+                else "exp_avg"
+            )
             got = [optimizer.state[param][key] for param in twin.parameters()]
             got = [tensor.full_tensor() for tensor in got] if is_sharded else got
             assert_same_bits(got, [state[key] for state in alone.state.values()])

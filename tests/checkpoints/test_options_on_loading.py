@@ -14,7 +14,11 @@ import torch_ext_optim
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-ROUNDING, MASTERS, NEAREST = {"stochastic_rounding": True}, {"master_weights": True}, {"stochastic_rounding": False}
+ROUNDING, MASTERS, NEAREST = (
+    {"stochastic_rounding": True},
+    {"master_weights": True},
+    {"stochastic_rounding": False},
+)
 BITS_8, BITS_16, BITS_32 = ({"state_bits": bits} for bits in (8, 16, 32))
 AVERAGE = {"ema_decay": 0.5}
 
@@ -75,7 +79,9 @@ def test_a_resume_that_states_nothing_goes_on_exactly(kind, dtype, options):
     assert_go_on_alike(optimizer, source)
 
 
-@pytest.mark.parametrize("keys", [MASTERS | BITS_32, {"ema_decay": 0.9}, {"ema_decay": None}, NEAREST], ids=str)
+@pytest.mark.parametrize(
+    "keys", [MASTERS | BITS_32, {"ema_decay": 0.9}, {"ema_decay": None}, NEAREST], ids=str
+)
 @pytest.mark.parametrize("repeats_the_arguments", [False, True])
 def test_a_groups_own_keys_are_loaded_too(keys, repeats_the_arguments):
     arguments = ROUNDING | BITS_8 | AVERAGE
@@ -226,7 +232,13 @@ def test_state_in_shared_memory_or_already_ours_is_not_copied():
     tensors = [value.share_memory_() for state in source.state.values() for value in state.values()]
     other = make("AdamW", params_of(source))
     other.load_state_dict(source.state_dict())
-    assert all(map(torch.Tensor.is_set_to, tensors, (each for state in other.state.values() for each in state.values())))
+    assert all(
+        map(
+            torch.Tensor.is_set_to,
+            tensors,
+            (each for state in other.state.values() for each in state.values()),
+        )
+    )
     own = trained("AdamW", BF16)
     addresses = [value.data_ptr() for state in own.state.values() for value in state.values()]
     own.load_state_dict(own.state_dict())
@@ -248,7 +260,9 @@ def test_named_parameters_in_another_order_are_matched_by_name(prefix):
     optimizer, live = named("ba", "cd", prefix=prefix)
     optimizer.load_state_dict(saved_by(source))
     for name in "abcd":
-        assert_same_bits(*([*each.values()] for each in (optimizer.state[live[name]], source.state[saved[name]])))
+        assert_same_bits(
+            *([*each.values()] for each in (optimizer.state[live[name]], source.state[saved[name]]))
+        )
     assert optimizer.param_groups[0]["param_names"] == [f"{prefix}b", f"{prefix}a"]
 
 
@@ -353,10 +367,18 @@ class Listed(Sequence):
     ("kind", "given", "stored"),
     [
         ("AdamW", {"betas": Listed(np.float32(0.5), 0.75)}, {"betas": (0.5, 0.75)}),
-        ("AdamW", {"betas": np.array([0.5, 0.75]), "amsgrad": np.True_}, {"betas": (0.5, 0.75), "amsgrad": True}),
+        (
+            "AdamW",
+            {"betas": np.array([0.5, 0.75]), "amsgrad": np.True_},
+            {"betas": (0.5, 0.75), "amsgrad": True},
+        ),
         ("SGD", {"lr": np.float64(0.5), "nesterov": torch.tensor(True)}, {"lr": 0.5, "nesterov": True}),
         ("Muon", {"ns_steps": torch.tensor(2), "eps": torch.tensor(0.5)}, {"ns_steps": 2, "eps": 0.5}),
-        ("Muon", {"ns_coefficients": Listed(*[Listed(1.5, -0.5, 0)] * 5)}, {"ns_coefficients": ((1.5, -0.5, 0),) * 5}),
+        (
+            "Muon",
+            {"ns_coefficients": Listed(*[Listed(1.5, -0.5, 0)] * 5)},
+            {"ns_coefficients": ((1.5, -0.5, 0),) * 5},
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
@@ -376,7 +398,10 @@ def test_values_from_configs_are_saved_as_plain_ones(kind, given, stored, way):
     [
         ("AdamW", "betas", "(0.9, 0.95)"),
         ("AdamW", "lr", "1e-3"),
-        *(("Adam", key, "false") for key in ("amsgrad", "maximize", "decoupled_weight_decay", "fused", "foreach")),
+        *(
+            ("Adam", key, "false")
+            for key in ("amsgrad", "maximize", "decoupled_weight_decay", "fused", "foreach")
+        ),
         ("Adam", "capturable", "false"),
         ("SGD", "nesterov", "false"),
         ("SGD", "master_weights", "false"),
@@ -396,7 +421,13 @@ def test_text_is_refused_by_the_keys_name(kind, key, text):
 @pytest.mark.parametrize("kind", ["SGD", "AdamW", "Muon"])
 @pytest.mark.parametrize(
     "keys",
-    [{"max_grad_norm": 1.0}, {"zero_grads": True}, {"backend": "native"}, {"eps_hat": True}, {"shard_group": 1}],
+    [
+        {"max_grad_norm": 1.0},
+        {"zero_grads": True},
+        {"backend": "native"},
+        {"eps_hat": True},
+        {"shard_group": 1},
+    ],
     ids=str,
 )
 def test_an_option_that_cannot_act_as_a_group_key_is_refused(kind, keys):
@@ -418,7 +449,11 @@ def test_an_unknown_argument_is_refused_by_name():
 
 def test_the_constructors_types_list_the_table_of_options():
     options = internals.options
-    for family, typed in [("Adam", options.AdamOptions), ("SGD", options.SGDOptions), ("Muon", options.SharedOptions)]:
+    for family, typed in [
+        ("Adam", options.AdamOptions),
+        ("SGD", options.SGDOptions),
+        ("Muon", options.SharedOptions),
+    ]:
         assert list(typed.__annotations__) == options.options_of(family)
 
 

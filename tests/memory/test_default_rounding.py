@@ -71,7 +71,9 @@ def test_the_second_moment_of_a_model_that_was_cast_up_does_not_stall(impl):
     optimizer = impl.make("Adam", model.parameters())
     push(optimizer, model[0], 1.0, 1)
     push(optimizer, model.float()[0], 0.0, 200)
-    assert optimizer.state[model[0]]["exp_avg_sq"].float().mean().item() == pytest.approx(1e-3 * 0.999**200, rel=0.02)
+    assert optimizer.state[model[0]]["exp_avg_sq"].float().mean().item() == pytest.approx(
+        1e-3 * 0.999**200, rel=0.02
+    )
 
 
 def shared_state(param, dtype):
@@ -79,7 +81,9 @@ def shared_state(param, dtype):
     return {key: value.share_memory_() for key, value in {"step": torch.zeros(()), **moments}.items()}
 
 
-@pytest.mark.parametrize(("dtype", "state_dtype"), [(BF16, BF16), (BF16, FP32), (FP16, BF16), (FP16, FP32)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype"), [(BF16, BF16), (BF16, FP32), (FP16, BF16), (FP16, FP32)], ids=str
+)
 def test_shared_state_stays_shared(dtype, state_dtype):
     param = FOREACH.full(4096, 1.0, dtype)
     optimizer, state = FOREACH.make("Adam", [param], lr=2e-4), shared_state(param, state_dtype)

@@ -106,7 +106,10 @@ def test_a_key_that_is_written_later_converts_the_state():
         ({"state_bits": 4}, "state_bits must be 32, 16, 8 or None, not 4"),
         ({"stochastic_rounding": "no"}, "stochastic_rounding must be True or False"),
         ({"master_weights": None}, "master_weights must be True or False"),
-        ({"master_weights": True, "stochastic_rounding": True}, "stochastic_rounding=True cannot go with master_weights=True"),
+        (
+            {"master_weights": True, "stochastic_rounding": True},
+            "stochastic_rounding=True cannot go with master_weights=True",
+        ),
         ({"state_bits": 8}, "state_bits=8 is for Adam and AdamW"),
         ({"ema_decay": 2}, "ema_decay must be a number from 0 to 1"),
     ],

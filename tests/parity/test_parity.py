@@ -331,7 +331,9 @@ def test_signature_and_identity(kind):
     assert [(a.name, a.default, a.kind) for a in our_arguments[:shared]] == [
         (a.name, a.default, a.kind) for a in their_arguments
     ]
-    assert all(argument.kind in (argument.KEYWORD_ONLY, argument.VAR_KEYWORD) for argument in our_arguments[shared:])
+    assert all(
+        argument.kind in (argument.KEYWORD_ONLY, argument.VAR_KEYWORD) for argument in our_arguments[shared:]
+    )
     named = [("weight", nn.Parameter(torch.ones(1)))]
     assert ours(named).state_dict() == theirs(named).state_dict()
 
