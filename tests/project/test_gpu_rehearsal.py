@@ -106,6 +106,12 @@ def test_a_peer_that_kills_its_process_costs_only_its_row(tmp_path, monkeypatch,
     }
 
 
+@pytest.mark.exhaustive
+def test_the_stage_for_muons_ranks_runs_its_test(tmp_path):
+    assert outcomes(rehearse(tmp_path, "muon-ranks")["stage-muon-ranks"]) == {"pytest": "passed"}
+    assert " PASSED" in (tmp_path / "logs" / "muon-ranks-pytest.log").read_text()
+
+
 def test_the_two_first_stages_fit_in_ten_minutes(tmp_path, monkeypatch):
     """By their limits, with 40 seconds to spare for starting Python and importing torch."""
     limits = []

@@ -21,6 +21,7 @@ from torch_ext_optim.bench.timing.machine import usable_cores
 from .stage import Stage
 
 _BENCH = (sys.executable, "-m", "torch_ext_optim.bench")
+_SHARED_CARD_TEST = "tests/muon/test_muon_ranks.py::test_two_gloo_ranks_that_share_a_gpu"
 _SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 
 # For each result file, the benchmark's arguments, and the small workload that a rehearsal uses instead.
@@ -78,6 +79,11 @@ def _tests(stage: Stage, choices: Choices) -> None:
         command += ["-n", str(choices.processes(gibibytes_each=2)), "--maxschedchunk", "4"]
     selection = choices.tests or ["-m", "gpu"]
     stage.run("pytest", [*command, f"--junitxml={stage.folder / 'tests.xml'}", *selection])
+
+
+def _muon_ranks(stage: Stage, choices: Choices) -> None:
+    """NCCL needs a card for each rank. Over gloo two can share one, so Muon's exchange gets CUDA tensors."""
+    stage.run("pytest", [sys.executable, "-m", "pytest", "-v", _SHARED_CARD_TEST])
 
 
 def _sanitize(stage: Stage, choices: Choices) -> None:
@@ -154,6 +160,7 @@ def _tune(rules: Sequence[str], stage: Stage, choices: Choices) -> None:
 
 STAGES: dict[str, Callable[[Stage, Choices], None]] = {
     "tests": _tests,
+    "muon-ranks": _muon_ranks,
     "sanitize": _sanitize,
     "bench-steps": partial(_bench, ["core"]),
     "bench-memory": partial(_bench_with_peers, "memory"),
