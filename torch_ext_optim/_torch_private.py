@@ -4,6 +4,8 @@
 scenarios do so for DTensor's and FSDP's.
 """
 
+import inspect
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -91,6 +93,15 @@ def is_strided_shard(placement: Any) -> bool:
 def is_sharded_by_fsdp1(param: Tensor) -> bool:
     """FSDP1's shards are plain tensors. Only this mark tells them from whole parameters."""
     return getattr(param, "_fsdp_flattened", False)
+
+
+def is_called_by_zero_redundancy() -> bool:
+    """`ZeroRedundancyOptimizer` leaves no mark on the optimizer that it builds, or on its parameters.
+
+    It does copy its arguments into the groups, but an option may come from a checkpoint or a patch instead.
+    """
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return "torch.distributed.optim.zero_redundancy_optimizer" in callers
 
 
 def flat_sharding_library(param: Tensor) -> str | None:

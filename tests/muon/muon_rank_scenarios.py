@@ -780,8 +780,7 @@ def fsdp1(impl, folder):
     matrix, *others = model.parameters()
     optimizer = impl.make("Muon", [{"params": [matrix]}, {"params": others, "use_muon": False}])
     backward(impl, wrap(model, use_orig_params=True), 0)
-    with warnings.catch_warnings(), pytest.raises(RuntimeError, match="held by FSDP1"):
-        warnings.filterwarnings("ignore", "FSDP1 with use_orig_params=True will be unable to save")
+    with pytest.raises(RuntimeError, match="held by FSDP1"):
         optimizer.step()
     assert not optimizer.state
 

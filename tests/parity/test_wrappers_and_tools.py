@@ -4,7 +4,6 @@ import copy
 import gc
 import json
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -230,18 +229,6 @@ def test_an_infinite_limit_only_measures(impl):
     optimizer = impl.make("SGD", [param], lr=0.5, max_grad_norm=torch.inf, max_grad_value=1.0)
     optimizer.step()
     assert (param.tolist(), optimizer.grad_norm.item()) == ([0.5, 0.5], torch.inf)
-
-
-@pytest.mark.parametrize("options", [{"max_grad_norm": 1.0}, {"skip_nonfinite": True}, {}], ids=str)
-def test_groups_that_a_wrapper_hides_from_the_norm_are_reported(impl, options):
-    params = [impl.param(4), impl.param(4)]
-    optimizer = impl.make("SGD", [{"params": [param]} for param in params], **options)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for group in list(optimizer.param_groups):
-            optimizer.param_groups = [group]
-            impl.train(optimizer, params, 1)
-    assert [str(warning.message).split()[0] for warning in caught] == list(options)
 
 
 @pytest.mark.parametrize("trip", ["json", "read in inference mode", "loaded in inference mode"])

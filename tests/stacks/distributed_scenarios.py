@@ -5,6 +5,7 @@ Each scenario compares with `torch.optim` in one process on the whole batch.
 
 import copy
 import datetime
+import itertools
 import sys
 import warnings
 from contextlib import contextmanager, nullcontext
@@ -14,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import KINDS, Impl, assert_close, assert_same_bits, internals
+from support import KINDS, Impl, assert_close, assert_same_bits, everything, internals, params_of
 from torch import nn
 from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
@@ -310,26 +311,111 @@ def averaged_weights(impl, folder):
         pass
 
 
-def warnings_come_when_due(impl, folder):
-    """FSDP1's warning comes exactly where saving fails. A ZeRO rank with no parameters is quiet."""
-    masters = {"master_weights": True}
-    for use_orig_params, options, last_group, saves in [
-        (True, masters, {}, False),
-        (True, {"stochastic_rounding": True, "ema_decay": 0.5}, {}, False),
-        (True, {"state_bits": 16}, {"state_bits": 32}, False),
-        (True, {**masters, "state_bits": 16}, {}, True),
-        (True, {"stochastic_rounding": True, "state_bits": 8}, {}, True),
-        (False, masters, {}, True),
-    ]:
-        model = fsdp1(impl, new_model(impl, torch.bfloat16), use_orig_params=use_orig_params)
-        params = list(model.parameters())
-        groups = [{"params": params[::2]}, {"params": params[1::2], **last_group}]
-        optimizer = impl.make("AdamW", groups, **options)
-        with no_warning() if saves else pytest.warns(UserWarning, match="unable to save"):
-            train_on_whole_batches(impl, model, optimizer, [0])
-        with nullcontext() if saves else pytest.raises((AssertionError, RuntimeError)):
-            get_state_dict(model, optimizer)
+def assert_refused_every_time(optimizer, message):
+    before = [param.detach().clone() for param in params_of(optimizer)]
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=message):
+            optimizer.step()
+    assert_same_bits(params_of(optimizer), before)
 
+
+def fsdp1_saves_what_it_steps(impl, folder):
+    """A format is refused exactly where saving would fail. The defaults are saved, and load again."""
+    masters, bf16 = {"master_weights": True}, torch.bfloat16
+    for kind, dtype, use_orig_params, options, last_group, saves in [
+        ("AdamW", bf16, True, masters, {}, False),
+        ("AdamW", bf16, True, {"ema_decay": 0.5}, {}, False),
+        ("AdamW", bf16, True, {"state_bits": 16}, {"state_bits": 32}, False),
+        ("AdamW", bf16, True, {**masters, "state_bits": 16}, {}, True),
+        ("AdamW", bf16, True, {"ema_decay": 0.5, "state_bits": 32}, {}, True),
+        ("AdamW", bf16, True, {"state_bits": 8}, {}, True),
+        ("AdamW", bf16, False, masters, {}, True),
+        ("SGD", bf16, True, {"momentum": 0}, {}, True),
+        *itertools.product(("AdamW", "SGD"), (bf16, torch.float16), (True, False), [{}], [{}], [True]),
+    ]:
+        model = fsdp1(impl, new_model(impl, dtype), use_orig_params=use_orig_params)
+        params = list(model.parameters())
+        groups = [{"params": params[::2]}, {"params": params[1::2], **last_group}][: len(params)]
+        optimizer = impl.make(kind, groups, **options)
+        if not saves:
+            backward(impl, model, 0)
+            assert_refused_every_time(optimizer, "unable to save")
+            with internals.without_the_fsdp1_check():
+                optimizer.step()
+            with pytest.raises((AssertionError, RuntimeError)):
+                get_state_dict(model, optimizer)
+            continue
+        train_on_whole_batches(impl, model, optimizer, [0])
+        model_state, optim_state = copy.deepcopy(get_state_dict(model, optimizer))
+        expected = own_state(optimizer)
+        train_on_whole_batches(impl, model, optimizer, [1])
+        set_state_dict(model, optimizer, model_state_dict=model_state, optim_state_dict=optim_state)
+        assert_same_bits(own_state(optimizer), expected)
+        train_on_whole_batches(impl, model, optimizer, [1])
+
+
+def own_state(optimizer):
+    """Copies of the weights and state of which this rank holds any elements, without the counts."""
+    return [tensor for tensor in everything(optimizer) if tensor.dim() and tensor.numel()]
+
+
+def parts_are_refused(impl, folder):
+    """Each refusal's remedy then gives the norm of one process."""
+    clipping = {"max_grad_norm": MAX_NORM}
+    for strategy, use_orig_params in itertools.product(
+        (ShardingStrategy.FULL_SHARD, ShardingStrategy.NO_SHARD), (True, False)
+    ):
+        model = fsdp1(impl, new_model(impl), sharding_strategy=strategy, use_orig_params=use_orig_params)
+        optimizer = impl.make("SGD", model.named_parameters(), **clipping)
+        backward(impl, model, 0)
+        if strategy is ShardingStrategy.FULL_SHARD:
+            assert_refused_every_time(optimizer, r"max_grad_norm=0.5 would see only .* FSDP1.*shard_group")
+            optimizer.shard_group = model.process_group
+        elif not use_orig_params:  # Then nothing shows that the flat parameter is whole.
+            assert_refused_every_time(optimizer, "new_subgroups")
+            optimizer.shard_group = dist.new_subgroups(1)[0]
+        optimizer.step()
+        alone = new_model(impl)
+        backward(impl, alone, 0, whole=True)
+        assert_close([optimizer.grad_norm], [nn.utils.get_total_norm([p.grad for p in alone.parameters()])])
+
+    def under_zero(optimizer_class, **options):
+        params = [impl.full(1, 0.0), impl.full(1, 0.0)]
+        for param, value in zip(params, (3.0, 4.0)):
+            param.grad = torch.full_like(param, value)
+        return ZeroRedundancyOptimizer(params, optimizer_class, lr=1.0, momentum=0.5, **impl.flags, **options)
+
+    def assert_remedy_works(optimizer, distance=MAX_NORM):
+        optimizer.optim.shard_group = optimizer.process_group
+        optimizer.step()
+        assert_close(params_of(optimizer), [impl.full(1, -0.6 * distance), impl.full(1, -0.8 * distance)])
+
+    with torch_ext_optim.patch(**clipping):
+        patched = under_zero(torch.optim.SGD)
+    stated = under_zero(torch_ext_optim.SGD, **clipping)
+    for optimizer in (patched, stated):
+        assert_refused_every_time(optimizer, "ZeroRedundancyOptimizer. Set optimizer.optim.shard_group")
+        assert_remedy_works(optimizer)
+    stated.consolidate_state_dict()
+    checkpoint = [stated.state_dict() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(checkpoint)
+    for is_refused_first in (True, False):
+        resumed = under_zero(torch_ext_optim.SGD)
+        resumed.load_state_dict(copy.deepcopy(checkpoint[0]))
+        if is_refused_first:
+            assert_refused_every_time(resumed, r"0.5 \(from the checkpoint\) would see only")
+        assert_remedy_works(resumed, 1.5 * MAX_NORM)  # With the saved momentum.
+
+    # Under DDP, the same checkpoint needs no shard_group.
+    params = params_of(under_zero(torch_ext_optim.SGD))
+    replicated = impl.make("SGD", params)
+    replicated.load_state_dict(checkpoint[0])
+    replicated.step()
+    assert replicated.grad_norm == 5
+
+
+def warnings_come_when_due(impl, folder):
+    """A ZeRO rank with no parameters is quiet."""
     for dtype in (torch.bfloat16, torch.float32):
         params = [impl.param(4, dtype=dtype)]
         optimizer = ZeroRedundancyOptimizer(params, torch_ext_optim.AdamW, master_weights=True, **impl.flags)
@@ -337,10 +423,10 @@ def warnings_come_when_due(impl, folder):
         with pytest.warns(UserWarning, match="master_weights=True has no effect") if is_due else no_warning():
             impl.train(optimizer, params, 1)
 
-    # ZeRO copies `ema_decay` into the groups, and the attribute must still take effect.
+    # ZeRO copies `ema_decay` into its own groups, and from there into ours before each step.
     params = [impl.param(4) for _ in range(dist.get_world_size())]  # Every rank owns a parameter.
     optimizer = ZeroRedundancyOptimizer(params, torch_ext_optim.AdamW, ema_decay=0.9, **impl.flags)
-    optimizer.optim.ema_decay = 0.0
+    optimizer.param_groups[0]["ema_decay"] = 0.0
     impl.train(optimizer, params, 1)
     assert_close(optimizer.optim.get_averaged_weights(), optimizer.optim.get_master_weights())
 
@@ -370,8 +456,6 @@ def sharded_scaler(impl, folder):
         scaler.update()
         assert (scaler.get_scale(), optimizer.skipped_steps) == (2, 1)
         assert_same_bits(list(model.parameters()), before)
-    with pytest.warns(UserWarning, match="Under FSDP1, max_grad_norm"):
-        impl.make("SGD", model.parameters(), max_grad_norm=1.0).step()
 
 
 def wrapped_rates(impl, folder):

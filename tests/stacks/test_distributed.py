@@ -29,7 +29,7 @@ def test_two_ranks_and_resuming_on_one(backend, tmp_path):
     """Starting the processes takes most of the time, so the scenarios share them."""
     scenarios = "ddp,zero,fsdp,in_backward,mixed_formats,sharded_scaler,wrapped_rates,save_checkpoints"
     if backend == "foreach":  # No backend has a part in these.
-        scenarios += ",averaged_weights,warnings_come_when_due"
+        scenarios += ",averaged_weights,warnings_come_when_due,parts_are_refused,fsdp1_saves_what_it_steps"
     launch(scenarios, 2, backend, tmp_path)
     launch("resume_checkpoints", 1, backend, tmp_path)
 

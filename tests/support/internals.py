@@ -15,7 +15,7 @@ from torch_ext_optim._backends.tensor_ops import runner as tensor_ops_runner
 from torch_ext_optim._backends.triton.settings import SETTINGS
 from torch_ext_optim._matrices import arithmetic, chunks, error_bound, newton_schulz, products
 from torch_ext_optim._matrices.recipe import Recipe
-from torch_ext_optim._optimizer import in_backward, requests
+from torch_ext_optim._optimizer import in_backward, misuse, requests
 from torch_ext_optim._optimizer.base import FusedOptimizer
 from torch_ext_optim._rules import base as rules
 from torch_ext_optim._step import count_placement, driver, inspection, planner, router
@@ -87,6 +87,10 @@ def a_pinned_reserve_of(cells):
 
 def pinned_allocations():
     return calls_of(triton_backend("launchers"), "_pinned_cells")
+
+
+def without_the_fsdp1_check():
+    return mock.patch.object(misuse, "_refuse_what_fsdp1_cannot_save")
 
 
 def use_cpu_block(monkeypatch, size):

@@ -98,7 +98,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise ValueError(str(mismatch)) from None
         param_group["params"] = choices.ParamList(param_group["params"], core.choices)
-        core.groups_added = len(self.param_groups)
+        core.given.note_new_group(self.param_groups)
         wrappers.add_group(context, param_group)
 
     def _inherited_keys(self, group: dict[str, Any]) -> dict[str, Any]:
@@ -160,6 +160,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @shard_group.setter
     def shard_group(self, group: Any) -> None:
+        wrappers.follow_load(self._context())  # The load may have brought the option that needs the group.
         present = self._core.choices
         stated = present.stated | read_options({"shard_group": group})
         self._context().choose(present._replace(stated=stated))
@@ -393,12 +394,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         own = state.get(_PICKLE_KEY)  # Absent when `load_state_dict` is the caller.
         super().__setstate__({key: value for key, value in state.items() if key != _PICKLE_KEY})
         if own is not None:
-            own = own if "stated" in own else old_pickles.migrated(own, len(self.param_groups))
+            own = own if "stated" in own else old_pickles.migrated(own)
             self._core = restore_core(own)
         if own is not None or "_core" in state or "_step_driver" in state:
             context = self._context()
             context.choose(context.core.choices)
             formats.record_as_they_are(context)
+        self._core.given.note_groups(self.param_groups)
 
 
 def added_options(ours: FusedOptimizer) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from .._options import Formats
 from .._step.driver import Driver
 from .._step.request import GroupSetup
 from .choices import Choices
+from .given_params import GivenParams
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Core:
         self.block = OpenBlock()
         self.formats = FormatRecord()
         self.wrapper: WrapperRecord | None = None  # Set only while a wrapper may be around the optimizer.
-        self.groups_added = 0  # A wrapper may hide some of them from a step.
+        self.given = GivenParams()
         self.is_untrained = True  # Nothing was loaded, and any step so far had a learning rate of zero.
         self.blank_momentum = False  # `set_master_weights` made the state, and no step has used it yet.
         # By id, the versions of the tensors that `state_dict()` gave out. See `loading/distributed.py`.
@@ -74,7 +75,7 @@ class Core:
             "stated": stated,
             "shard_group": None if shard_group is None else _SharedGroup(shard_group),
             "skipped_steps": self.driver.monitor.skipped_steps,
-            "groups_added": self.groups_added,
+            "under_zero": self.given.under_zero,
             "blank_momentum": self.blank_momentum,
         }
 
@@ -88,7 +89,8 @@ def restore_core(fields: dict[str, Any]) -> Core:
     shard_group = {"shard_group": fields["shard_group"].group} if fields["shard_group"] else {}
     core = Core(Choices(fields["stated"] | shard_group, fields["loaded"], fields["loaded_keys"]))
     core.driver.monitor.skipped_before = fields["skipped_steps"]
-    core.groups_added, core.blank_momentum = fields["groups_added"], fields["blank_momentum"]
+    core.given = GivenParams(under_zero=fields.get("under_zero", False), ids=None)
+    core.blank_momentum = fields["blank_momentum"]
     core.is_untrained = False
     return core
 

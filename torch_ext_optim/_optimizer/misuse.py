@@ -1,11 +1,13 @@
 """Notice when the model, or a wrapper around the optimizer, keeps an option from doing its job."""
 
+from collections import defaultdict
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._step.request import NO_SCALING, Scaling
-from .._torch_private import is_sharded_by_fsdp1
+from .._torch_private import flat_sharding_library, is_sharded_by_fsdp1
 from .context import Context
 from .requests import all_params
 
@@ -41,10 +43,13 @@ def check_options_can_act(context: Context) -> None:
 
     The constructor would be too early, because a model may be cast or sharded after its optimizer is built.
     """
-    _warn_if_norm_is_partial(context)
+    context.core.given.compare(context.optimizer.param_groups)
+    is_muon = context.family == "Muon"  # Its step refuses flat shards, whatever the options.
+    if context.options.needs_norm:
+        _refuse_partial_norm(context, is_muon)
+    if in_process_group() and not is_muon:
+        _refuse_what_fsdp1_cannot_save(context)
     _warn_if_weight_format_is_unused(context)
-    if in_process_group():
-        _warn_if_fsdp1_cannot_save(context)
 
 
 def _holds_part_of_the_model(context: Context) -> bool:
@@ -56,23 +61,54 @@ def _holds_part_of_the_model(context: Context) -> bool:
     return any(map(is_sharded_by_fsdp1, all_params(context.optimizer)))
 
 
-def _warn_if_norm_is_partial(context: Context) -> None:
-    """These are no errors: the user may have removed param groups for good, and FSDP1 may be replicating."""
-    core, options, visible = context.core, context.options, len(context.optimizer.param_groups)
-    if not options.needs_norm:
+def _refuse_partial_norm(context: Context, is_muon: bool) -> None:
+    """No collective can help to tell, since a rank may step alone."""
+    given, params = context.core.given, all_params(context.optimizer)
+    has_shard_group = context.options.shard_group is not None
+    deepspeed = "Under DeepSpeed, switch that off, and set gradient_clipping in its config"
+    if (visible := len(context.optimizer.param_groups)) < given.group_count:
+        part = f"{visible} of the optimizer's {given.group_count} param groups"
+        remedy = f"{deepspeed}. To remove a group for good, use del optimizer.param_groups[index]"
+    elif (given.was_flattened and not has_shard_group) or any(map(_is_deepspeed_part, params)):
+        part, remedy = "a flat part of the parameters that the optimizer was given", deepspeed
+    elif has_shard_group or not has_other_ranks():
         return
-    names = " and ".join(name for name in NEED_ALL_GRADIENTS if getattr(options, name))
-    if visible < core.groups_added:
-        core.warn_once(
-            f"{names} can see only {visible} of the optimizer's {core.groups_added} param groups. If a "
-            "wrapper steps them one at a time, as DeepSpeed's ZeRO does, each is measured alone: use its "
-            "own clipping and skipping."
+    elif given.under_zero:
+        part = "this rank's parameters under ZeroRedundancyOptimizer"
+        remedy = "Set optimizer.optim.shard_group = optimizer.process_group"
+    elif not is_muon and _has_fsdp1_shards(params):
+        part = "this rank's shards under FSDP1"
+        remedy = (
+            "Pass that to the optimizer with shard_group=model.process_group. If FSDP1 only replicates, pass "
+            "shard_group=torch.distributed.new_subgroups(1)[0], a group of this rank alone"
         )
-    if context.options.shard_group is None and _holds_part_of_the_model(context):
-        core.warn_once(
-            f"Under FSDP1, {names} can see only this rank's shards, so each rank decides alone. Pass "
-            "shard_group, or use the model's own clip_grad_norm_."
-        )
+    else:
+        return
+    stated = context.core.choices.stated
+    settings = (
+        f"{name}={getattr(context.options, name)}{'' if name in stated else ' (from the checkpoint)'}"
+        for name in NEED_ALL_GRADIENTS
+        if getattr(context.options, name)
+    )
+    raise RuntimeError(f"Cannot step: {' and '.join(settings)} would see only {part}. {remedy}.")
+
+
+def _is_deepspeed_part(param: Tensor) -> bool:
+    """ZeRO 3 shows one part after another, which no `shard_group` can put together."""
+    return not is_sharded_by_fsdp1(param) and flat_sharding_library(param) is not None
+
+
+def _fsdp1_unit(param: Tensor) -> int:
+    """The parameters of an FSDP1 unit are views of one storage. Those with no element here belong to none."""
+    return param.untyped_storage().data_ptr()
+
+
+def _has_fsdp1_shards(params: list[Tensor]) -> bool:
+    """FSDP1's shards are flat. So a unit in which some parameter has kept its shape is only replicated."""
+    dims_by_unit = defaultdict(set)
+    for param in filter(is_sharded_by_fsdp1, params):
+        dims_by_unit[_fsdp1_unit(param)].add(param.dim())
+    return {1} in dims_by_unit.values()
 
 
 def _warn_if_weight_format_is_unused(context: Context) -> None:
@@ -91,24 +127,25 @@ def _warn_if_weight_format_is_unused(context: Context) -> None:
             )
 
 
-def _warn_if_fsdp1_cannot_save(context: Context) -> None:
+def _refuse_what_fsdp1_cannot_save(context: Context) -> None:
     """With `use_orig_params=True`, FSDP1 saves a unit's state through flat buffers of a single dtype."""
     if not any(map(is_sharded_by_fsdp1, all_params(context.optimizer))):
         return
     from torch.distributed.fsdp import FlatParameter  # Slow to import, unless FSDP1 is already in use.
 
-    # The slots of each unit's first parameter. The parameters of a unit are views of one storage.
-    first_slots: dict[int, dict[str, torch.dtype]] = {}
+    slots_by_unit: dict[int, dict[str, torch.dtype]] = {}
     for param, storage in context.params_with_storage():
-        if not is_sharded_by_fsdp1(param) or isinstance(param, FlatParameter):
+        if not is_sharded_by_fsdp1(param) or isinstance(param, FlatParameter) or not param.requires_grad:
             continue
-        if param.requires_grad and param.numel():
-            slots = {slot.key: slot.dtype or param.dtype for slot in storage.slots}
-            unit_slots = first_slots.setdefault(param.untyped_storage().data_ptr(), slots)
-            if len(set(slots.values())) > 1 or slots != unit_slots:
-                context.core.warn_once(
-                    "FSDP1 with use_orig_params=True will be unable to save this optimizer's state: it "
-                    "needs the same state tensors, all of one dtype, for every parameter of a unit. Use "
-                    "FSDP2 or use_orig_params=False. Or choose formats whose state has one dtype, such as "
-                    "master_weights=True with state_bits=16 for bf16, and use them in every param group."
-                )
+        slots = {slot.key: slot.dtype or param.dtype for slot in storage.slots}
+        if len(set(slots.values())) > 1:
+            cause = "has " + ", ".join(f"{key} in {dtype}" for key, dtype in slots.items())
+        elif param.numel() and slots != slots_by_unit.setdefault(_fsdp1_unit(param), slots):
+            cause = "differs among the param groups of one FSDP unit"
+        else:
+            continue
+        raise RuntimeError(
+            "Cannot step: FSDP1 with use_orig_params=True would be unable to save this optimizer's state, "
+            f"which {cause}. Use FSDP2 or use_orig_params=False. Or give all groups the same formats, with "
+            "state of one dtype: state_bits=16 beside bf16 masters, or state_bits=32 beside ema_decay."
+        )

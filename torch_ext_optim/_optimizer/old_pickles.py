@@ -11,7 +11,7 @@ class Phase:
     """Such a pickle names this class, in `base.py` or `context.py`, if it holds a whole `__dict__`."""
 
 
-def migrated(old: Mapping[str, Any], groups: int) -> dict[str, Any]:
+def migrated(old: Mapping[str, Any]) -> dict[str, Any]:
     """What `__getstate__` wrote then, in the form of `Core.for_pickle`."""
     values = dict(old["options"])
     if old.get("ema_decay") is not None:  # The decay could be assigned between steps.
@@ -24,7 +24,6 @@ def migrated(old: Mapping[str, Any], groups: int) -> dict[str, Any]:
         "loaded_keys": [],
         "shard_group": None,
         "skipped_steps": old["skipped_steps"],
-        "groups_added": groups,
         "blank_momentum": False,
     }
 
@@ -37,7 +36,7 @@ def core_among(attributes: dict[str, Any]) -> Core:
         "ema_decay": vars(driver).get("ema_decay"),
         "skipped_steps": driver.monitor.skipped_before,
     }
-    core = restore_core(migrated(old, len(attributes["param_groups"])))
+    core = restore_core(migrated(old))
     core.driver.monitor.decision = driver.monitor.decision
     core.blank_momentum = getattr(phase, "blank_momentum", False)
     return core

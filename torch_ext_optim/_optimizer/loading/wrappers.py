@@ -20,7 +20,7 @@ from . import checkpoint
 def add_group(context: Context, group: dict[str, Any]) -> None:
     """Begin to watch a new optimizer. A wrapper that has no argument to copy gives no sign of itself."""
     core = context.core
-    if core.groups_added == 1 and in_process_group():
+    if len(context.optimizer.param_groups) == 1 and in_process_group():
         core.wrapper = WrapperRecord([], [])
     if core.wrapper:
         core.wrapper.group_keys.append(_option_keys(group))
