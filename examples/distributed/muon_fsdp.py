@@ -26,19 +26,15 @@ def new_run() -> tuple[nn.Module, torch_ext_optim.Muon]:
     mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
     for module in (*model.layers, model):
         fully_shard(module, mesh=mesh)
-    # Make the groups after sharding, which replaces the parameters. Sizes are those of whole matrices.
-    query_key_value = {"split_sizes": (model.tokens.embedding_dim,) * 3}
-    groups = torch_ext_optim.muon_groups(
-        model, adamw={"state_bits": 8}, overrides={"*.in_proj_weight": query_key_value}
-    )
-    optimizer = torch_ext_optim.Muon(
-        groups,
+    query_key_value = {"split_sizes": (model.tokens.embedding_dim,) * 3}  # The sizes of the whole matrix.
+    factory = torch_ext_optim.MuonFactory(
         lr=3e-3,
-        adjust_lr_fn="match_rms_adamw",  # So that one learning rate suits both Muon and AdamW.
-        stochastic_rounding=True,
         max_grad_norm=1.0,  # By the norm over all ranks and all groups.
+        stochastic_rounding=True,  # Stated, so that distributed checkpoints keep the rounding's noise too.
+        adamw={"state_bits": 8},
+        overrides={"*.in_proj_weight": query_key_value},
     )
-    return model, optimizer
+    return model, factory(model)  # After sharding, which replaces the parameters.
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ Nothing is downloaded: the model starts from random weights and reads bytes.
 import argparse
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,24 +30,24 @@ def new_bf16_llama(width: int) -> nn.Module:
         num_attention_heads=4,
     )
     # The weights themselves must be bf16, and `from_pretrained` takes the same `dtype`. Trainer's
-    # `bf16=True` would only turn on autocast, and leave the weights and their gradients in fp32.
+    # `bf16=True` only turns on autocast. Under FSDP it even widens bf16 weights to fp32, so leave it off.
     return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def new_arguments(out: Path, steps: int, max_grad_norm: float = 1.0) -> TrainingArguments:
-    return TrainingArguments(
-        str(out),
-        max_steps=steps,
-        save_steps=steps // 2,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
-        max_grad_norm=max_grad_norm,  # Trainer clips as usual, before each step.
-        learning_rate=1e-3,
-        weight_decay=0.05,
-        logging_steps=steps // 2,
-        dataloader_pin_memory=torch.cuda.is_available(),
-        report_to="none",
-    )
+def new_arguments(out: Path, steps: int, **changes: Any) -> TrainingArguments:
+    arguments = {
+        "max_steps": steps,
+        "save_steps": steps // 2,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "max_grad_norm": 1.0,  # Trainer clips as usual, before each step.
+        "learning_rate": 1e-3,
+        "weight_decay": 0.05,
+        "logging_steps": steps // 2,
+        "use_cpu": not torch.cuda.is_available(),  # Without a GPU, ranks find each other only with this.
+        "report_to": "none",
+    }
+    return TrainingArguments(str(out), **arguments | changes)
 
 
 def train_and_resume(new_trainer: Callable[[Path, int, int], Trainer], description: str, out: str) -> None:
@@ -63,7 +64,6 @@ def train_and_resume(new_trainer: Callable[[Path, int, int], Trainer], descripti
     millions = whole.model.num_parameters() / 1e6
     print(f"The model has {millions:.2f}M parameters, so 6 bytes a parameter are {6 * millions:.1f} MB")
 
-    # A checkpoint does not hold the constructor's `stochastic_rounding` or `state_bits`, so build alike.
     resumed = new_trainer(args.out, args.steps, args.width)
     resumed.train(resume_from_checkpoint=str(args.out / f"checkpoint-{args.steps // 2}"))
     same = all(map(torch.equal, whole.model.parameters(), resumed.model.parameters()))

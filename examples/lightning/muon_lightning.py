@@ -15,13 +15,8 @@ import torch_ext_optim
 
 class MuonModule(OrdinaryModule):
     def configure_optimizers(self):
-        optimizer = torch_ext_optim.Muon(
-            torch_ext_optim.muon_groups(self, adamw={"state_bits": 8}),
-            lr=3e-4,
-            adjust_lr_fn="match_rms_adamw",  # So that one learning rate suits both Muon and AdamW.
-            stochastic_rounding=True,  # The weights are bf16. For fp32 weights, leave this out.
-            max_grad_norm=1.0,  # In place of Lightning's gradient_clip_val.
-        )
+        # The weights are bf16. Our max_grad_norm takes the place of Lightning's gradient_clip_val.
+        optimizer = torch_ext_optim.MuonFactory(lr=3e-4, max_grad_norm=1.0, adamw={"state_bits": 8})(self)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 

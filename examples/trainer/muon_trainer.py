@@ -1,7 +1,7 @@
 """Train with Muon under Hugging Face's Trainer in 6 bytes a parameter, and then resume.
 
 One optimizer holds the whole model, so Trainer's clipping, accumulation, scheduler and checkpoints all work
-as usual. For fp32 weights, leave out `stochastic_rounding`.
+as usual.
 """
 
 from pathlib import Path
@@ -14,17 +14,12 @@ import torch_ext_optim
 
 def new_trainer(out: Path, steps: int, width: int) -> Trainer:
     model, args = new_bf16_llama(width), new_arguments(out, steps)
-    # Trainer applies none of its hyperparameters to an optimizer that is already built, so pass them here.
-    adamw = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon, "state_bits": 8}
-    optimizer = torch_ext_optim.Muon(
-        torch_ext_optim.muon_groups(model, adamw=adamw),
-        lr=args.learning_rate,
-        weight_decay=args.weight_decay,
-        adjust_lr_fn="match_rms_adamw",  # So that one learning rate suits both Muon and AdamW.
-        stochastic_rounding=True,
+    # Trainer gives a custom optimizer only these options, so ask it for its lr, and AdamW's betas and eps.
+    _, hyperparameters = Trainer.get_optimizer_cls_and_kwargs(args)
+    options = {**hyperparameters, "weight_decay": args.weight_decay, "adamw": {"state_bits": 8}}
+    return Trainer(
+        model, args, train_dataset=DATASET, optimizer_cls_and_kwargs=(torch_ext_optim.MuonFactory, options)
     )
-    # With None for the scheduler, Trainer makes its usual one.
-    return Trainer(model, args, train_dataset=DATASET, optimizers=(optimizer, None))
 
 
 def main() -> None:

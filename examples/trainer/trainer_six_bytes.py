@@ -12,7 +12,7 @@ import torch_ext_optim
 
 
 def new_trainer(out: Path, steps: int, width: int, max_grad_norm: float = 1.0) -> Trainer:
-    model, args = new_bf16_llama(width), new_arguments(out, steps, max_grad_norm)
+    model, args = new_bf16_llama(width), new_arguments(out, steps, max_grad_norm=max_grad_norm)
     # Trainer passes on only the arguments given here, so ask it for those that it would have used.
     _, hyperparameters = Trainer.get_optimizer_cls_and_kwargs(args)
     six_bytes = {"stochastic_rounding": True, "state_bits": 8}
