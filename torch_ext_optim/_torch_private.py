@@ -7,7 +7,7 @@ scenarios do so for DTensor's and FSDP's.
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses import FakeTensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 # `torch.compiler.disable` would import all of Dynamo along with this package. torch.optim uses this too.
@@ -36,6 +37,34 @@ _ORDINARY_KEYS = (
 def ops_are_intercepted() -> bool:
     """True under a dispatch mode, a `torch.func` transform or a tracer. No public call covers them all."""
     return bool(torch._C._dispatch_tls_local_include_set().raw_repr() & ~_ORDINARY_KEYS)
+
+
+class OpObserver(TorchDispatchMode):
+    """While entered, shows `observe` every op before it runs. Nothing public sees the ops of backward."""
+
+    supports_higher_order_operators = True  # Such as flex attention, which would otherwise be refused.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise compiled layers would run eagerly."""
+        return True
+
+    def observe(self, name: str, is_view: bool, args: Any, kwargs: Any) -> None:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.observe(func.name().partition(".")[0], getattr(func, "is_view", False), args, kwargs)
+        return func(*args, **kwargs or {})
+
+
+def without_mode(mode: TorchDispatchMode | None) -> AbstractContextManager[Any]:
+    """Set this dispatch mode aside, if it is the innermost."""
+    return _pop_mode_temporarily() if mode and _get_current_dispatch_mode() is mode else nullcontext()
+
+
+def is_in_backward() -> bool:
+    """Publicly, only a `ModuleTracker` tells this."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
@@ -78,6 +107,10 @@ def copied_on_write(tensor: Tensor) -> Tensor:
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     """`value` with each tensor in it changed, however deep. torch's tools for that are still private."""
     return tree_map_only(Tensor, change, value)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def local_shard(dtensor: Any) -> Tensor:

@@ -6,6 +6,7 @@ import copyreg
 import importlib
 import inspect
 import pickle
+import typing
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from support import (
     assert_close,
     assert_same_bits,
     clones,
+    internals,
     needs_c,
     needs_triton,
     run_python,
@@ -95,8 +97,10 @@ def test_an_option_goes_to_the_classes_that_have_it():
 
 
 def test_every_argument_of_every_class_is_an_option(kind):
-    _, *arguments = inspect.signature(getattr(torch_ext_optim, kind)).parameters.values()
-    with patch(**{argument.name: argument.default for argument in arguments}):
+    _, *arguments, added = inspect.signature(getattr(torch_ext_optim, kind)).parameters.values()
+    (table,) = typing.get_args(added.annotation)
+    options = {name: internals.OPTIONS[name].default for name in table.__annotations__}
+    with patch(**{argument.name: argument.default for argument in arguments}, **options):
         assert make(getattr(torch.optim, kind)).defaults == make(TORCH[kind]).defaults
 
 

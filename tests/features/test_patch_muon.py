@@ -53,7 +53,7 @@ def test_each_class_gets_only_the_options_that_suit_it():
     with patch(muon=True, ns_coefficients=[(3.0, -4.0, 2.0)] * 2, ns_steps=2, **for_others):
         muon, adamw = make(torch.optim.Muon), make(torch.optim.AdamW)
         assert make(torch.optim.Muon, momentum=0.25).defaults["momentum"] == 0.25
-    own = {"ns_coefficients": [(3.0, -4.0, 2.0)] * 2, "ns_steps": 2}
+    own = {"ns_coefficients": ((3.0, -4.0, 2.0),) * 2, "ns_steps": 2}
     assert muon.defaults == make(TORCH_MUON).defaults | own
     assert adamw.defaults["eps"] == 1e-3 and "ns_steps" not in adamw.defaults
     for optimizer, key in ((muon, "momentum_buffer"), (adamw, "packed_moments")):

@@ -41,7 +41,7 @@ def test_it_follows_the_full_precision_weights(impl, kind, dtype, options):
     optimizer = impl.make(kind, params, ema_decay=0.9, **options)
     exact = [weight.to(torch.complex128) for weight in optimizer.get_master_weights()]
     for decay, live in [(0.0, [0]), (0.9, [0, 1]), (0.3, [1]), (0.99, [0, 1])]:
-        optimizer.ema_decay = decay
+        optimizer.param_groups[0]["ema_decay"] = decay
         optimizer.zero_grad()
         impl.train(optimizer, [params[index] for index in live], 1)
         weights = optimizer.get_master_weights()
@@ -142,8 +142,8 @@ def test_it_is_saved_whole(impl, kind):
     params = [impl.param(50, dtype=BF16)]
     original = impl.make(kind, params, ema_decay=0.5)
     impl.train(original, params, 2)
-    original.ema_decay = 0.75
-    loaded = impl.make(kind, clones(params), ema_decay=0.75)
+    original.param_groups[0]["ema_decay"] = 0.75
+    loaded = impl.make(kind, clones(params))
     loaded.load_state_dict(through_file(original.state_dict(), map_location="cpu"))
     resumed = [loaded, copy.deepcopy(original)]
     for optimizer in (original, *resumed):
@@ -153,37 +153,29 @@ def test_it_is_saved_whole(impl, kind):
         assert_same_bits(everything(optimizer), everything(original))
 
 
-def test_without_the_option_an_average_is_the_users_own(impl):
-    param = impl.full(3, 1.0)
-    optimizer = impl.make(
-        "SGD", [{"params": [param]}, {"params": [impl.param(2, dtype=BF16)]}], master_weights=True
-    )
-    optimizer.state[param]["ema_weight"] = param.detach().clone()
-    with pytest.warns(UserWarning, match="no step updates it without ema_decay"):
-        optimizer.load_state_dict(through_file(optimizer.state_dict()))
-    optimizer.set_master_weights([2 * param, impl.randn(2)])
-    impl.train(optimizer, [param], 1)
-    assert optimizer.state[param]["ema_weight"].tolist() == [1.0] * 3
-
-
 @pytest.mark.parametrize("decay", [-0.1, 1.5, torch.nan, True, "0.9"])
 def test_a_bad_decay_is_refused(decay):
     with pytest.raises(ValueError, match="ema_decay must be"):
         FOREACH.make("SGD", [FOREACH.param(1)], ema_decay=decay)
     with pytest.raises(ValueError, match="ema_decay must be"):
-        FOREACH.make("SGD", [FOREACH.param(1)], ema_decay=0.5).ema_decay = decay
+        FOREACH.make("SGD", [{"params": [FOREACH.param(1)], "ema_decay": decay}])
+
+
+def test_the_decay_cannot_be_assigned():
+    optimizer = FOREACH.make("SGD", [FOREACH.param(1)], ema_decay=0.5)
+    with pytest.raises(AttributeError, match=r'group\["ema_decay"\]'):
+        optimizer.ema_decay = 0.9
+    assert optimizer.ema_decay == 0.5
 
 
 def test_without_the_option_there_is_no_average():
     optimizer = FOREACH.make("SGD", [FOREACH.param(1)])
     assert optimizer.ema_decay is None
-    optimizer.ema_decay = "a subclass's own"
-    assert optimizer.ema_decay == "a subclass's own"
     for action in (
         optimizer.get_averaged_weights,
         optimizer.averaged_weights,
     ):
-        with pytest.raises(RuntimeError, match="constructed with ema_decay"):
+        with pytest.raises(RuntimeError, match="needs ema_decay"):
             action()
 
 
@@ -201,7 +193,7 @@ def test_each_group_has_its_own_decay(impl):
 
     assert averages_after_a_step() == [0.5, 0.75, 1]
     assert "ema_weight" not in optimizer.state.get(params[2], {})
-    optimizer.ema_decay = 0.0
+    optimizer.param_groups[0]["ema_decay"] = 0.0
     assert averages_after_a_step() == [2, 1.6875, 2]
     optimizer.param_groups[0]["ema_decay"] = 1.0
     assert averages_after_a_step() == [2, 2.671875, 3]
@@ -254,13 +246,13 @@ def test_only_a_module_can_be_given():
         optimizer.averaged_weights(layer.parameters())
 
 
-def test_a_param_group_cannot_switch_it_on():
-    param = FOREACH.param(1)
-    with pytest.warns(UserWarning, match="ignores a param group's ema_decay") as caught:
-        optimizer = FOREACH.make("SGD", [{"params": [param], "ema_decay": 0.5}])
-        FOREACH.train(optimizer, [param])
-    assert len(caught) == 1
-    assert "ema_weight" not in optimizer.state[param]
+def test_a_param_group_can_switch_it_on():
+    param = FOREACH.full(1, 1.0)
+    param.grad = torch.ones(1)
+    optimizer = FOREACH.make("SGD", [{"params": [param], "ema_decay": 0.5}], lr=1.0)
+    optimizer.step()
+    with optimizer.averaged_weights():
+        assert param == 0.5
 
 
 def test_an_open_autocast_region_sees_the_swap():

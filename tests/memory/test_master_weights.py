@@ -213,21 +213,29 @@ def test_a_master_goes_into_a_parameter_that_comes_back_as_fp32(impl, dtype, way
 
 
 @dtypes
-@pytest.mark.parametrize("way", ["other dtype", "no option", "cast in mid-run"])
-def test_a_master_that_cannot_be_kept_is_reported(impl, dtype, way):
+def test_a_master_is_dropped_only_on_request(impl, dtype):
     param, optimizer = trained_master(impl, dtype)
-    saved = through_file(optimizer.state_dict())
+    saved, exact = through_file(optimizer.state_dict()), optimizer.get_master_weights()
     (key,) = saved["state"][0].keys() - {"step", "exp_avg", "exp_avg_sq"}
-    if way != "no option":
-        param.data = param.data.to(torch.float16 if dtype is torch.bfloat16 else torch.bfloat16)
-        param.grad = None
-    with pytest.warns(UserWarning, match="master weights are dropped.*parameter 0"):
-        if way == "cast in mid-run":
-            impl.train(optimizer, [param], 1)
-        else:
-            optimizer = impl.make("AdamW", [param], master_weights=way != "no option")
-            optimizer.load_state_dict(saved)
-    assert key not in optimizer.state[param]
+    forgetful = impl.make("AdamW", [param])
+    forgetful.load_state_dict(saved)
+    assert_same_bits(forgetful.get_master_weights(), exact)
+
+    param.data = param.data.to(torch.float16 if dtype is torch.bfloat16 else torch.bfloat16)
+    param.grad = torch.ones_like(param)
+    with refused(optimizer, RuntimeError, f"parameter 0 .* would lose its {key}"):
+        optimizer.step()
+    for options in ({}, {"master_weights": True}):
+        resumed = impl.make("AdamW", [param], **options)
+        with refused(resumed, ValueError, f"parameter 0 .* {key} does not fit"):
+            resumed.load_state_dict(saved)
+    without = impl.make("AdamW", [param], master_weights=False)
+    without.load_state_dict(saved)
+    assert key not in without.state[param]
+
+    optimizer.set_master_weights(exact)  # The remedy that the step's error names.
+    optimizer.step()
+    assert_same_bits(optimizer.get_master_weights(), exact)
 
 
 def test_a_master_reaches_a_stateless_optimizer_that_has_already_stepped(impl):

@@ -1,6 +1,8 @@
 """`with optimizer.step_in_backward()` is `backward(); step(); zero_grad()`, with few gradients alive."""
 
+import contextlib
 import copy
+import functools
 import warnings
 
 import pytest
@@ -8,6 +10,8 @@ import torch
 from support import FOREACH, assert_same_bits, everything, internals, refused, through_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from torch_ext_optim import SGD, patch
 
 
 @pytest.fixture(autouse=True)
@@ -154,17 +158,20 @@ def test_parameters_that_share_memory_wait_for_the_end(impl):
     assert_same_bits(*results)
 
 
-def test_a_parameter_is_never_stepped_twice(impl):
+@pytest.mark.parametrize(("earlier", "cause"), [(0, "read weight after"), (1, "weight got another gradient")])
+def test_a_parameter_is_never_stepped_twice(impl, earlier, cause):
     layer = nn.Linear(20, 20, bias=False).to(impl.device)
     optimizer, hidden = impl.make("Adam", layer.named_parameters()), impl.param(20)
+    for _ in range(earlier):
+        optimizer.step(lambda: layer(impl.randn(20)).sum().backward(), in_backward=True)
     for _ in range(2):
         hidden = checkpoint(layer, hidden, use_reentrant=True)
     with (
-        pytest.raises(RuntimeError, match=r"weight got another gradient.*use_reentrant=False"),
+        pytest.raises(RuntimeError, match=f"{cause}.*use_reentrant=False"),
         optimizer.step_in_backward(),
     ):
         hidden.sum().backward()
-    assert optimizer.state[layer.weight]["step"] == 1
+    assert optimizer.state[layer.weight]["step"] == earlier + 1
 
 
 def test_what_an_exception_leaves_behind(impl):
@@ -306,7 +313,7 @@ def test_gradients_are_freed_early_after_swap_tensors():
 
 
 @pytest.mark.parametrize("in_closure", [False, True])
-def test_a_step_that_finds_the_gradients_gone_warns_once(in_closure):
+def test_a_step_that_finds_the_gradients_gone_is_refused(in_closure):
     """Trainer and Lightning do this if only their backward is wrapped."""
     param = FOREACH.param(3)
     optimizer = FOREACH.make("Adam", [param])
@@ -315,11 +322,149 @@ def test_a_step_that_finds_the_gradients_gone_warns_once(in_closure):
         with optimizer.step_in_backward():
             param.sum().backward()
 
-    with pytest.warns(UserWarning, match="found no gradients.*clipping.*accumulates") as caught:
-        for _ in range(3):
-            optimizer.step(block if in_closure else block())
-    assert len(caught) == 1
-    assert optimizer.state[param]["step"] == 3
+    with pytest.raises(RuntimeError, match=r"found no gradients.*clipping.*accumulate"):
+        optimizer.step(block if in_closure else block())
+    with refused(optimizer, RuntimeError, "found no gradients"):
+        optimizer.step()
+    assert optimizer.state[param]["step"] == 1
+
+
+@pytest.mark.slow
+def test_a_distributed_checkpoint_may_step_a_stateless_optimizer_between_blocks():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    model = nn.ParameterList([FOREACH.full(3, 0.0)])
+    optimizer = FOREACH.make("SGD", model.parameters(), lr=1.0, momentum=0)
+    for _ in range(2):
+        with optimizer.step_in_backward():
+            model[0].sum().backward()
+        get_optimizer_state_dict(model, optimizer)
+    assert model[0].tolist() == [-2.0] * 3
+
+
+@pytest.mark.parametrize("decorator", [lambda step: step, torch.no_grad(), functools.wraps(SGD.step)])
+def test_a_subclasss_step_is_never_bypassed(decorator):
+    class Clamped(SGD):
+        @decorator
+        def step(self, *args, **kwargs):
+            super().step(*args, **kwargs)
+            param.data.clamp_(min=0)
+
+    param = FOREACH.full(3, 0.5)
+    optimizer = Clamped([param], lr=1.0, backend="foreach")
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    with refused(optimizer, RuntimeError, r"would bypass .*in_backward=True"), optimizer.step_in_backward():
+        pytest.fail("the block was entered")
+    optimizer.step(lambda: param.sum().backward(), in_backward=True)
+    assert param.tolist() == [0.0] * 3
+
+
+def test_a_subclass_without_a_step_and_a_patched_class_can_open_a_block():
+    param = FOREACH.full(3, 0.0)
+    with patch(lr=1.0, backend="foreach"):
+        optimizers = [cls([param]) for cls in (torch.optim.SGD, type("Child", (torch.optim.SGD,), {}))]
+    for optimizer in optimizers:
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        with optimizer.step_in_backward():
+            param.sum().backward()
+    assert param.tolist() == [-2.0] * 3
+
+
+def offloaded(first, weight):
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], lambda packed: packed[0]):
+        return first * weight.detach()
+
+
+def without_grad(weight):
+    with torch.no_grad():
+        return weight + 0
+
+
+DETACHED_USES = {
+    "checkpoint": lambda first, w: checkpoint(lambda x: x * w.detach(), first, use_reentrant=False),
+    "reentrant": lambda first, w: checkpoint(lambda x: x * w.detach(), first, use_reentrant=True),
+    "no_grad": lambda first, w: checkpoint(lambda x: x * without_grad(w), first, use_reentrant=False),
+    "hooks": offloaded,
+    "data": lambda first, w: first * w.data,
+}
+
+
+@pytest.mark.parametrize("use", DETACHED_USES.values(), ids=DETACHED_USES)
+def test_backward_cannot_read_a_stepped_weight(impl, use):
+    first, weight = impl.full(200, 1.0), impl.full(200, 1.0)
+    optimizer = impl.make("SGD", [("first", first), ("weight", weight)], lr=0.5, momentum=0)
+    for _ in range(2):  # Catching the error does not end the watch.
+        loss = (use(first, weight) * weight).sum()
+        with pytest.raises(RuntimeError, match="read weight after"), optimizer.step_in_backward():
+            loss.backward()
+    assert first.unique().tolist() == [1.0]
+
+
+def test_a_late_read_is_noticed_after_layers_are_unfrozen():
+    first, weight = FOREACH.full(200, 1.0), FOREACH.full(200, 1.0).requires_grad_(False)
+    optimizer = FOREACH.make("SGD", [first, weight], lr=0.5)
+    with optimizer.step_in_backward():
+        (first * weight.data * weight).sum().backward()
+    weight.requires_grad_()
+    with pytest.raises(RuntimeError, match="read parameter 1"), optimizer.step_in_backward():
+        (first * weight.data * weight).sum().backward()
+
+
+def test_harmless_reads_pass():
+    first, weight = FOREACH.full(200, 1.0), FOREACH.full(200, 1.0)
+    optimizer = FOREACH.make("SGD", [first, weight], lr=0.25)
+    hidden = checkpoint(torch.mul, first, weight.detach().clone(), use_reentrant=False)
+    hidden.register_hook(lambda grad: grad + torch.zeros_like(weight.detach()) + weight.new_zeros(()))
+    with optimizer.step_in_backward():
+        (hidden * weight).sum().backward()
+        assert (first + weight).unique().tolist() == [1.5]
+
+
+def test_the_watched_block_takes_the_same_paths_and_only_the_first_is_watched(impl):
+    param, intercepted = impl.full(200, 1.0), []
+    optimizer = impl.make("AdamW", [param])
+    with internals.calls_of(internals.planner.Planner, "build") as plans:
+        for _ in range(2):
+            with optimizer.step_in_backward():
+                intercepted.append(internals.torch_private.ops_are_intercepted())
+                param.sum().backward()
+    assert intercepted == [True, False]
+    assert plans.call_count == 2  # For the bucket and the empty rest. No intercepted step keeps its plan.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_compiled_layers_stay_compiled(checkpointed):
+    graphs, runs = [], []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return lambda *args: runs.append(graph) or compiled(*args)
+
+    def trained(in_backward):
+        torch.manual_seed(0)
+        layers = nn.ModuleList(nn.Linear(13, 13) for _ in range(3))
+        optimizer = FOREACH.make("AdamW", layers.parameters())
+        for _ in range(2):
+            with optimizer.step_in_backward() if in_backward else contextlib.nullcontext():
+                hidden = torch.ones(13, requires_grad=True)
+                for layer in layers:
+                    hidden = (
+                        checkpoint(apply, layer, hidden, use_reentrant=False)
+                        if checkpointed
+                        else apply(layer, hidden)
+                    )
+                hidden.sum().backward()
+            if not in_backward:
+                optimizer.step()
+                optimizer.zero_grad()
+        return everything(optimizer)
+
+    torch.compiler.reset()
+    apply = torch.compile(lambda layer, hidden: layer(hidden).sin(), backend=backend, fullgraph=True)
+    assert_same_bits(trained(in_backward=True), trained(in_backward=False))
+    assert (len(graphs), len(runs)) == (1, 24 if checkpointed else 12)
 
 
 @pytest.mark.filterwarnings("error")

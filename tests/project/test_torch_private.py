@@ -56,6 +56,22 @@ def test_interception_is_noticed():
     assert seen == [False, True, True, True]
 
 
+def test_an_observer_sees_backward_unless_it_is_set_aside():
+    seen = []
+
+    class Observer(torch_private.OpObserver):
+        def observe(self, name, is_view, args, kwargs):
+            seen.append((name, is_view, len(torch_private.tensors_in(args)), torch_private.is_in_backward()))
+
+    leaf = torch.ones((), requires_grad=True)
+    with Observer() as observer:
+        leaf.detach()
+        leaf.sin().backward()
+        with torch_private.without_mode(observer):
+            assert not torch_private.ops_are_intercepted()
+    assert {("aten::detach", True, 1, False), ("aten::mul", False, 2, True)} <= set(seen)
+
+
 def test_tensors_without_memory_are_told_apart():
     with FakeTensorMode():
         fake = torch.ones(1)

@@ -85,6 +85,20 @@ def test_a_trainers_clipping_is_refused_by_name(tmp_path, hook_calls):
     assert not hook_calls
 
 
+def test_a_block_under_lightning_is_refused(tmp_path, hook_calls):
+    """Lightning counts calls of `step()`, so `global_step` would stay at 0."""
+    example = importlib.import_module("in_backward_lightning")
+
+    class Module(example.OrdinaryModule):
+        def backward(self, loss):
+            with self.optimizers().step_in_backward():
+                loss.backward()
+
+    with pytest.raises(RuntimeError, match=r"would bypass LightningOptimizer\.step"):
+        example.fit(Module(width=8), tmp_path, max_steps=1)
+    assert len(hook_calls) == 1  # Only the pre-hook of Lightning's own call.
+
+
 @pytest.mark.parametrize(("name", "width"), [("in_backward_trainer", 64), ("in_backward_lightning", 128)])
 def test_the_example_saves_memory_and_resumes(name, width, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, "--width", str(width), "--steps", "3"])

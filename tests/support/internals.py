@@ -17,11 +17,13 @@ from torch_ext_optim._matrices import arithmetic, chunks, error_bound, newton_sc
 from torch_ext_optim._matrices.recipe import Recipe
 from torch_ext_optim._optimizer import in_backward, misuse, requests
 from torch_ext_optim._optimizer.base import FusedOptimizer
+from torch_ext_optim._options import OPTIONS
 from torch_ext_optim._rules import base as rules
 from torch_ext_optim._step import count_placement, driver, inspection, planner, router
 from torch_ext_optim._tensors import dtypes, overlap, sharding
 
 __all__ = [
+    "OPTIONS",
     "SETTINGS",
     "FusedOptimizer",
     "arithmetic",

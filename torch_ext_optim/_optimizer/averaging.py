@@ -11,21 +11,20 @@ from .._state.slots import AVERAGE
 from .._tensors.unwrap import is_dtensor
 from .._torch_private import composable_modules, is_sharded_by_fsdp1, reshard_fsdp1
 from .context import Context
-
-BLOCK = "averaged_weights"
+from .core import AVERAGED
 
 
 @contextmanager
 def lend_to_model(context: Context, model: nn.Module | None) -> Iterator[None]:
     """Only the parameters are written. A master stays in the state, and is whole again once they are back."""
-    context.core.block.refuse(f"{BLOCK}()")
+    context.core.scope.refuse(f"{AVERAGED}()")
     state = context.optimizer.state
     averaged = [param for param, storage in context.params_with_storage() if storage.keeps_average]
     params = [param for param in averaged if AVERAGE in state.get(param, ())]
     sharded = _fsdp_modules(context, model, params)
     raw_weights = [param.detach().clone() for param in params]  # Before any write: they may share memory.
     try:
-        context.core.block.name = BLOCK
+        context.core.scope.name = AVERAGED
         _assign(params, [state[param][AVERAGE] for param in params])
         yield
     finally:
@@ -44,10 +43,10 @@ def _restore(context: Context, sharded: list[Any], params: list[Tensor], weights
             _undo_cast(param, weight, sharded)
             narrowed = True
     _assign(params, weights)
-    context.core.block.name = None
+    context.core.scope.name = None
     if narrowed:
         context.core.warn_once(
-            f"The model was cast inside {BLOCK}(), to a dtype that cannot hold its raw weights. So the "
+            f"The model was cast inside {AVERAGED}(), to a dtype that cannot hold its raw weights. So the "
             "averaged parameters are back in their old dtype, while buffers and other parameters stay cast. "
             "Cast a copy of the model instead."
         )
@@ -84,9 +83,9 @@ def _fsdp_modules(context: Context, model: nn.Module | None, params: list[Tensor
     # A DTensor may belong to no FSDP module. It was overlooked only if a given model lacks it.
     if not _holds(sharded, under_fsdp1) or (model is not None and not _holds([model], dtensors)):
         context.core.warn_once(
-            f"{BLOCK}() cannot find the FSDP modules of all its parameters. Weights that FSDP has gathered "
-            "may outlast the swap, and then evaluation or training goes on from the wrong ones. Pass the "
-            f"whole wrapped model: {BLOCK}(model)."
+            f"{AVERAGED}() cannot find the FSDP modules of all its parameters. Weights that FSDP has "
+            "gathered may outlast the swap, and then evaluation or training goes on from the wrong ones. "
+            f"Pass the whole wrapped model: {AVERAGED}(model)."
         )
     return sharded
 

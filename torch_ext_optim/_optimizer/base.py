@@ -17,12 +17,21 @@ from .._state.slots import storage_for
 from .._step.request import NO_SCALING
 from .._tensors.dtypes import DTYPES
 from .._torch_private import disable_dynamo
-from . import averaging, choices, formats, master_weights, misuse, old_pickles, saving, stepping
+from . import (
+    averaging,
+    backward_checks,
+    choices,
+    formats,
+    master_weights,
+    misuse,
+    old_pickles,
+    saving,
+    stepping,
+)
 from .context import Context
-from .core import Core, restore_core
+from .core import AVERAGED, IN_BACKWARD, Core, restore_core
 from .group_keys import check_group, plain_values
-from .in_backward import BLOCK as IN_BACKWARD
-from .in_backward import backward_block, check_step_after_block
+from .in_backward import stepping_in_backward
 from .loading import checkpoint, distributed, wrappers
 from .old_pickles import Phase  # noqa: F401
 from .requests import all_params, make_request, param_names
@@ -86,7 +95,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             >>> optimizer.add_param_group({"params": embedding.parameters(), "state_bits": 32})
         """
         context, core = self._context(), self._core
-        core.block.refuse("add_param_group()", only_inside=IN_BACKWARD)
+        core.scope.refuse("add_param_group()", only_inside=IN_BACKWARD)
         if isinstance(param_group, dict):  # Otherwise torch raises its own error.
             keys = self._inherited_keys(param_group) | self._plain_values(param_group)
             check_group(self.defaults | param_group | keys, context.options, self._read_group)
@@ -130,7 +139,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """
         core = self._core
         by_options = bool(self.defaults.get("fused") or core.driver.options.zero_grads)
-        return vars(self).get("_step_supports_amp_scaling", by_options) or core.block.stepped_in_backward
+        return vars(self).get("_step_supports_amp_scaling", by_options) or core.stepped_in_backward
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:  # torch's constructors and subclasses set it.
@@ -199,7 +208,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         Example:
             >>> exact = dict(zip(dict(model.named_parameters()), optimizer.get_master_weights()))
         """
-        is_lent = self._core.block.name == averaging.BLOCK
+        is_lent = self._core.scope.name == AVERAGED
         return master_weights.export(self._context(), averaged=is_lent)
 
     def set_master_weights(self, weights: Iterable[Tensor]) -> None:
@@ -214,7 +223,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             >>> optimizer.set_master_weights(weights)  # The cast has lost nothing.
         """
         context = self._context()
-        context.core.block.refuse("set_master_weights()")
+        context.core.scope.refuse("set_master_weights()")
         if not any(context.rule_and_formats(group)[1].master_weights for group in self.param_groups):
             raise RuntimeError(
                 "set_master_weights needs master_weights=True, or the extra precision would be lost"
@@ -266,8 +275,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         block as one step. It cannot go with anything that needs all gradients at once: `max_grad_norm`,
         `skip_nonfinite`, a GradScaler, or clipping of your own.
 
-        Do not use it for a model that also reads a weight detached. Backward may then see the stepped weight,
-        and under saved-tensor hooks, such as checkpointing or offloading, autograd does not notice.
+        The first block raises an error if backward reads a weight that it has stepped, as when a model also
+        uses that weight detached. A `step()` after the block is refused. So is the block itself if a subclass
+        or Lightning has a `step()` of its own: use `step(closure, in_backward=True)` there.
 
         If the block raises, the parameters that have been stepped stay so, with no `.grad`. The others keep
         their weights and their gradients.
@@ -277,7 +287,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             >>> with optimizer.step_in_backward():
             ...     loss.backward()
         """
-        return backward_block(self._context(), run_step_hooks=True)
+        backward_checks.refuse_bypassed_step(self, FusedOptimizer.step)
+        return stepping_in_backward(self._context(), run_step_hooks=True)
 
     # A step is only a few launches, so tracing it gains nothing, and would recompile for every new lr.
     @disable_dynamo
@@ -299,9 +310,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self.defaults.get("differentiable"):
             return self._torch_step(closure)
         context = self._context()
-        block, driver = context.core.block, context.core.driver
-        if block.name:
-            block.refuse("step()")
+        core, driver = context.core, context.core.driver
+        if core.scope.name:
+            core.scope.refuse("step()")
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -309,8 +320,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         scaled = hasattr(self, "found_inf") or hasattr(self, "grad_scale")
         with driver.lock:
             try:
-                if block.stepped_in_backward:
-                    check_step_after_block(context, scaled)
+                if core.stepped_in_backward:
+                    backward_checks.check_next_step(context, scaled)
                 scaling = misuse.read_scaling(context) if scaled else NO_SCALING
                 groups = stepping.begin(context)
             except Exception:
@@ -326,7 +337,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 "step(in_backward=True) needs a closure that calls backward(), and cannot go with a "
                 "GradScaler, which fp16 mixed precision uses. Use bf16, or an ordinary step()."
             )
-        with backward_block(self._context(), run_step_hooks=False), torch.enable_grad():
+        with stepping_in_backward(self._context(), run_step_hooks=False), torch.enable_grad():
             return closure()
 
     def _torch_step(self, closure: Callable[[], Any] | None) -> Any:
@@ -347,7 +358,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             >>> torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "run.pt")
         """
         context = self._context()
-        context.core.block.refuse("state_dict()", only_inside=averaging.BLOCK)
+        context.core.scope.refuse("state_dict()", only_inside=AVERAGED)
         formats.follow_changes(context)
         distributed.note_versions(context)
         records: list[Record] = []
@@ -375,7 +386,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             >>> optimizer.load_state_dict(torch.load("run.pt")["optimizer"])
         """
         context = self._context()
-        context.core.block.refuse("load_state_dict()")
+        context.core.scope.refuse("load_state_dict()")
         checkpoint.load(context, state_dict, super().load_state_dict)
         wrappers.remember(context)
 
@@ -386,7 +397,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return f"{described.removesuffix(')')}Added options: {options}\n)" if options else described
 
     def __getstate__(self) -> dict[str, Any]:
-        self._core.block.refuse("Copying or pickling the optimizer", only_inside=averaging.BLOCK)
+        self._core.scope.refuse("Copying or pickling the optimizer", only_inside=AVERAGED)
         formats.follow_changes(self._context())
         return {**super().__getstate__(), _PICKLE_KEY: self._core.for_pickle()}
 

@@ -10,16 +10,17 @@ from .._step.request import GroupSetup
 from .choices import Choices
 from .given_params import GivenParams
 
+IN_BACKWARD, AVERAGED = "step_in_backward", "averaged_weights"
+
 
 @dataclass
-class OpenBlock:
-    """Which of the optimizer's `with` blocks the program is in."""
+class Scope:
+    """Which of the optimizer's `with` statements the program is in."""
 
-    name: str | None = None  # Of the method that opened the block.
-    stepped_in_backward: bool = False  # A `step_in_backward()` block was entered after the last `step()`.
+    name: str | None = None  # IN_BACKWARD or AVERAGED.
 
     def refuse(self, action: str, only_inside: str | None = None) -> None:
-        """Raise if a block is open. With `only_inside`, raise just for the block of that name."""
+        """Raise inside either statement. With `only_inside`, raise just inside the one of that name."""
         if self.name and only_inside in (None, self.name):
             raise RuntimeError(f"{action} cannot be used inside `with optimizer.{self.name}()`")
 
@@ -51,12 +52,15 @@ class Core:
         self.choices = choices
         self.arguments = choices.stated  # Without those that came with another optimizer's param groups.
         self.driver = Driver(choices.in_force())
-        self.block = OpenBlock()
+        self.scope = Scope()
+        self.stepped_in_backward = False  # The last step was a `step_in_backward()`.
+        # How many parameters were trained when a backward was last seen to read no stepped weight.
+        self.params_checked_for_late_reads = 0
         self.formats = FormatRecord()
         self.wrapper: WrapperRecord | None = None  # Set only while a wrapper may be around the optimizer.
         self.given = GivenParams()
         self.is_untrained = True  # Nothing was loaded, and any step so far had a learning rate of zero.
-        self.blank_momentum = False  # `set_master_weights` made the state, and no step has used it yet.
+        self.blank_momentum = False  # Setting masters or averages made the state, and no step has used it.
         # By id, the versions of the tensors that `state_dict()` gave out. See `loading/distributed.py`.
         self.given_out: dict[int, int] | None = None
         self._warned: set[str] = set()

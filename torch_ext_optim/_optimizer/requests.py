@@ -36,6 +36,11 @@ def param_names(optimizer: Optimizer) -> list[str]:
     return names
 
 
+def name_of(optimizer: Optimizer, param: Tensor) -> str:
+    """For an error's message: it goes through all the parameters."""
+    return next(name for name, each in zip(param_names(optimizer), all_params(optimizer)) if each is param)
+
+
 def make_request(
     optimizer: Optimizer, groups: Groups, everyone: list[Tensor], positions: tuple[int, ...] | None = None
 ) -> Request:
