@@ -125,6 +125,7 @@ def test_the_model_borrows_the_average_and_is_restored_exactly(impl, fails):
         lambda optimizer: optimizer.state_dict(),
         lambda optimizer: optimizer.load_state_dict({}),
         lambda optimizer: optimizer.set_master_weights([]),
+        lambda optimizer: optimizer.set_averaged_weights([]),
         lambda optimizer: optimizer.averaged_weights().__enter__(),
         lambda optimizer: optimizer.step_in_backward().__enter__(),
         pickle.dumps,
@@ -174,6 +175,7 @@ def test_without_the_option_there_is_no_average():
     for action in (
         optimizer.get_averaged_weights,
         optimizer.averaged_weights,
+        lambda: optimizer.set_averaged_weights([]),
     ):
         with pytest.raises(RuntimeError, match="needs ema_decay"):
             action()
@@ -210,10 +212,14 @@ def trained_layer(dtype):
 
 
 @pytest.mark.parametrize(("dtype", "cast"), [(torch.float32, torch.float16), (BF16, torch.float16)], ids=str)
-def test_a_cast_that_would_lose_the_raw_weights_is_undone(dtype, cast):
+@pytest.mark.parametrize("pass_model", [True, False])
+def test_a_cast_that_would_lose_the_raw_weights_is_undone_and_refused(dtype, cast, pass_model):
     layer, optimizer = trained_layer(dtype)
     before = everything(optimizer)
-    with pytest.warns(UserWarning, match="was cast inside"), optimizer.averaged_weights(layer):
+    with (
+        pytest.raises(RuntimeError, match="was cast inside"),
+        optimizer.averaged_weights(*[layer] * pass_model),
+    ):
         layer.to(cast)
     assert_same_bits(everything(optimizer), before)
     optimizer.step()
@@ -266,3 +272,61 @@ def test_an_open_autocast_region_sees_the_swap():
         with optimizer.averaged_weights():
             inside = layer(torch.ones(1))
         assert [before, inside, layer(torch.ones(1))] == [0, 0.5, 0]
+
+
+def rename_bias(module, state_dict, prefix, metadata):
+    state_dict[f"{prefix}shift"] = state_dict.pop(f"{prefix}bias")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+@pytest.mark.parametrize("given", ["model", "part", "nothing"])
+def test_a_state_dict_from_the_block_keeps_the_averages(dtype, given):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.PReLU()).to(dtype)
+    model[1].weight = model[0].weight
+    model[1].register_state_dict_post_hook(rename_bias)
+    params = list(model.parameters())
+    optimizer = FOREACH.make("SGD", params, lr=0.5, ema_decay=0.5)
+    FOREACH.train(optimizer, params)
+    before, addresses = everything(optimizer), [param.data_ptr() for param in params]
+    weight, bias, shift, slope = (average.to(dtype) for average in optimizer.get_averaged_weights())
+    as_a_graph_reads_it = params[0].detach()
+    with optimizer.averaged_weights({"model": model, "part": model[2]}.get(given)), torch.inference_mode():
+        whole, part = model.state_dict(), model[1].state_dict()
+        assert model.state_dict(keep_vars=True)["0.weight"] is params[0]
+        assert_same_bits([as_a_graph_reads_it], [weight])
+        assert given != "model" or [param.data_ptr() for param in params] == addresses
+    assert_same_bits(everything(optimizer), before)
+    assert [param.data_ptr() for param in params] == addresses
+    assert model.state_dict()["0.weight"].data_ptr() == addresses[0]
+    FOREACH.train(optimizer, params)
+    assert_same_bits([*whole.values(), *part.values()], [weight, bias, weight, shift, slope, weight, shift])
+    assert whole["0.weight"].data_ptr() == whole["1.weight"].data_ptr()
+
+
+def test_a_model_that_is_copied_in_the_block_owes_nothing_to_this_package():
+    layer, optimizer = trained_layer(torch.float32)
+    with optimizer.averaged_weights(layer):
+        copied, pickled = copy.deepcopy(layer), pickle.dumps(layer)
+    assert b"torch_ext_optim" not in pickled + pickle.dumps(copied)
+    for each in (copied, pickle.loads(pickled)):
+        assert_same_bits(list(each.state_dict().values()), optimizer.get_averaged_weights())
+        assert each.state_dict()["weight"].data_ptr() == each.weight.data_ptr()
+
+
+@pytest.mark.parametrize("options", [{}, {"master_weights": True}], ids=str)
+@pytest.mark.parametrize("earlier_steps", [0, 1])
+def test_setting_the_averages_changes_nothing_else(impl, kind, options, earlier_steps):
+    results = []
+    for is_set in (False, True):
+        torch.manual_seed(0)
+        params = [impl.param(5, dtype=dtype) for dtype in (torch.float32, BF16, torch.float16)]
+        averages, dampening = [impl.randn(5) for _ in params], {"dampening": 0.5} if kind == "SGD" else {}
+        optimizer = impl.make(kind, params, ema_decay=1.0, **options, **dampening)
+        impl.train(optimizer, params[:1], earlier_steps)
+        if is_set:
+            with torch.inference_mode():
+                optimizer.set_averaged_weights(averages)
+        impl.train(optimizer, params, 2)
+        results.append(optimizer.get_master_weights())
+    assert_same_bits(*results)
+    assert_same_bits(optimizer.get_averaged_weights(), averages)

@@ -51,6 +51,7 @@ def test_the_public_surface(kind):
         "set_master_weights",
         "ema_decay",
         "get_averaged_weights",
+        "set_averaged_weights",
         "averaged_weights",
         "step_in_backward",
     }

@@ -275,6 +275,8 @@ def averaged_weights(impl, folder):
             outputs = [evaluate(inputs)]
             with optimizer.averaged_weights(*given):
                 outputs.append(evaluate(inputs))
+                kept = model.state_dict()
+            outputs += gathered(kept.values())
         train_on_whole_batches(impl, model, optimizer, [2])
         with torch.no_grad():
             return [*outputs, evaluate(inputs)], optimizer
@@ -292,23 +294,43 @@ def averaged_weights(impl, folder):
     for given in ((), (model.module,)):
         optimizer = impl.make("SGD", model.parameters(), ema_decay=0.5)
         train_on_whole_batches(impl, model, optimizer, [0])
-        with pytest.warns(UserWarning, match="whole wrapped model"), optimizer.averaged_weights(*given):
-            pass
+        with pytest.raises(RuntimeError, match="whole wrapped model"), optimizer.averaged_weights(*given):
+            pytest.fail("the block was entered")
+    with pytest.raises(ValueError, match="Under FSDP1"):
+        optimizer.get_averaged_weights(model)
 
-    for pass_model in (True, False):
+    for choose in (lambda model: model, lambda model: model[0], lambda model: None):
         model = fully_shard(new_model(impl), mesh=mesh)
         model.sample = model.forward  # Calling it runs none of the module's hooks.
         register_fsdp_forward_method(model, "sample")
-        outputs, optimizer = story(model, model.sample, *[model] * pass_model)
+        outputs, optimizer = story(model, model.sample, choose(model))
         assert_close(outputs, expected)
-    with pytest.warns(UserWarning, match="was cast inside"), optimizer.averaged_weights(model):
+    with pytest.raises(RuntimeError, match="was cast inside"), optimizer.averaged_weights(model):
         model.half()
     train_on_whole_batches(impl, model, optimizer, [3])
     alone = new_model(impl)
     train_on_whole_batches(impl, alone, impl.truth.make("SGD", alone.parameters()), range(4))
     assert_close([model(inputs)], [alone(inputs)])
-    with pytest.warns(UserWarning, match="whole wrapped model"), optimizer.averaged_weights(model[0]):
-        pass
+    weights_by_name(impl, mesh)
+
+
+def weights_by_name(impl, mesh):
+    """Under FSDP2, also while it holds gathered copies in place of the parameters."""
+    exact, model = fully_shard(new_model(impl), mesh=mesh), new_model(impl, torch.bfloat16)
+    optimizer = impl.make(
+        "SGD", fully_shard(model, mesh=mesh).parameters(), master_weights=True, ema_decay=0.5
+    )
+    weights, inputs = exact.state_dict(), torch.ones(3, device=impl.device, dtype=torch.bfloat16)
+    with torch.no_grad():
+        model(inputs)
+        optimizer.set_master_weights(weights, model)
+        optimizer.set_averaged_weights({name: -weight for name, weight in weights.items()}, model)
+        model(inputs)
+    assert_same_bits(gathered(optimizer.get_master_weights(model).values()), gathered(weights.values()))
+    exact.load_state_dict(optimizer.get_averaged_weights(model))
+    assert_same_bits(
+        gathered(exact.parameters()), [-each for each in gathered(optimizer.get_master_weights())]
+    )
 
 
 def assert_refused_every_time(optimizer, message):

@@ -1,4 +1,4 @@
-"""Lend the weight average to the model for the length of a `with` block."""
+"""Lend the weight average to the model for the length of a `with` statement."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,44 +12,49 @@ from .._tensors.unwrap import is_dtensor
 from .._torch_private import composable_modules, is_sharded_by_fsdp1, reshard_fsdp1
 from .context import Context
 from .core import AVERAGED
+from .kept_state_dicts import state_dicts_as_copies
 
 
 @contextmanager
 def lend_to_model(context: Context, model: nn.Module | None) -> Iterator[None]:
     """Only the parameters are written. A master stays in the state, and is whole again once they are back."""
-    context.core.scope.refuse(f"{AVERAGED}()")
+    context.core.scope.refuse("averaged_weights()")
     state = context.optimizer.state
     averaged = [param for param, storage in context.params_with_storage() if storage.keeps_average]
     params = [param for param in averaged if AVERAGE in state.get(param, ())]
-    sharded = _fsdp_modules(context, model, params)
+    modules, sharded = _find_modules(model, params)
     raw_weights = [param.detach().clone() for param in params]  # Before any write: they may share memory.
     try:
         context.core.scope.name = AVERAGED
         _assign(params, [state[param][AVERAGE] for param in params])
-        yield
+        with state_dicts_as_copies(modules, params):
+            yield
     finally:
+        was_narrowed = not all(map(_can_hold, params, raw_weights))
         try:
             _restore(context, sharded, params, raw_weights)
         except KeyboardInterrupt:  # Stopping halfway would lose the only copy of the other raw weights.
             _restore(context, sharded, params, raw_weights)
             raise
+    if was_narrowed:
+        raise RuntimeError(
+            "The model was cast inside averaged_weights(), to a dtype that cannot hold its raw weights. They "
+            "are back in their old dtype, but buffers and other parameters stay cast. Cast a copy of the "
+            "model instead."
+        )
 
 
 def _restore(context: Context, sharded: list[Any], params: list[Tensor], weights: list[Tensor]) -> None:
     _reshard(sharded)
-    narrowed = False
     for param, weight in zip(params, weights):
-        if torch.promote_types(weight.dtype, param.dtype) != param.dtype:
+        if not _can_hold(param, weight):
             _undo_cast(param, weight, sharded)
-            narrowed = True
     _assign(params, weights)
     context.core.scope.name = None
-    if narrowed:
-        context.core.warn_once(
-            f"The model was cast inside {AVERAGED}(), to a dtype that cannot hold its raw weights. So the "
-            "averaged parameters are back in their old dtype, while buffers and other parameters stay cast. "
-            "Cast a copy of the model instead."
-        )
+
+
+def _can_hold(param: Tensor, weight: Tensor) -> bool:
+    return torch.promote_types(weight.dtype, param.dtype) == param.dtype
 
 
 def _undo_cast(param: Tensor, weight: Tensor, sharded: list[Any]) -> None:
@@ -70,24 +75,34 @@ def _assign(params: list[Tensor], values: list[Tensor]) -> None:
     torch.clear_autocast_cache()  # An open autocast region keeps casts of the old weights.
 
 
-def _fsdp_modules(context: Context, model: nn.Module | None, params: list[Tensor]) -> list[Any]:
-    """Find the FSDP modules, reshard them, and warn if they do not account for every sharded parameter."""
+def _find_modules(model: nn.Module | None, params: list[Tensor]) -> tuple[list[nn.Module], list[Any]]:
+    """The modules that may hold the parameters, and FSDP's among them, which are resharded."""
+    roots = [] if model is None else [model]
     under_fsdp1, dtensors = list(filter(is_sharded_by_fsdp1, params)), list(filter(is_dtensor, params))
     if not under_fsdp1 and not dtensors:
-        return []
+        return _all_modules(roots), []
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel  # Slow to import.
 
-    modules = composable_modules() if model is None else model.modules()
-    sharded = [module for module in modules if isinstance(module, FSDPModule | FullyShardedDataParallel)]
-    _reshard(sharded)  # Until then, an FSDP2 module may list gathered copies in place of its parameters.
-    # A DTensor may belong to no FSDP module. It was overlooked only if a given model lacks it.
-    if not _holds(sharded, under_fsdp1) or (model is not None and not _holds([model], dtensors)):
-        context.core.warn_once(
-            f"{AVERAGED}() cannot find the FSDP modules of all its parameters. Weights that FSDP has "
-            "gathered may outlast the swap, and then evaluation or training goes on from the wrong ones. "
-            f"Pass the whole wrapped model: {AVERAGED}(model)."
+    def resharded() -> list[Any]:
+        classes = FSDPModule, FullyShardedDataParallel
+        sharded = [module for module in _all_modules(roots) if isinstance(module, classes)]
+        _reshard(sharded)  # Until then, an FSDP2 module may list gathered copies in place of its parameters.
+        return sharded
+
+    sharded = resharded()
+    if not _holds(sharded, under_fsdp1):
+        raise RuntimeError(
+            "averaged_weights() cannot find the FSDP modules of all its parameters, so weights that FSDP has "
+            "gathered could outlast the swap. Pass the whole wrapped model: averaged_weights(model)."
         )
-    return sharded
+    if not _holds(sharded, dtensors):  # FSDP2 keeps a list of its modules. A DTensor may belong to none.
+        roots += composable_modules()
+        sharded = resharded()
+    return _all_modules(roots), sharded
+
+
+def _all_modules(roots: list[nn.Module]) -> list[nn.Module]:
+    return list(nn.ModuleList(roots).modules())
 
 
 def _reshard(sharded: list[Any]) -> None:
@@ -100,4 +115,4 @@ def _reshard(sharded: list[Any]) -> None:
 
 
 def _holds(modules: list[Any], params: list[Tensor]) -> bool:
-    return {id(param) for module in modules for param in module.parameters()}.issuperset(map(id, params))
+    return set(map(id, nn.ModuleList(modules).parameters())).issuperset(map(id, params))

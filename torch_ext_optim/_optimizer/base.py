@@ -1,9 +1,9 @@
 """What our optimizers share: the bridge from `torch.optim.Optimizer` to the step."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,7 @@ from .in_backward import stepping_in_backward
 from .loading import checkpoint, distributed, wrappers
 from .old_pickles import Phase  # noqa: F401
 from .requests import all_params, make_request, param_names
+from .weight_matching import Weights
 
 _PICKLE_KEY = "torch_ext_optim"
 
@@ -200,27 +201,32 @@ class FusedOptimizer(torch.optim.Optimizer):
             request = make_request(self, context.read_groups(), params, tuple(range(len(params))))
             return self._core.driver.explain(request)
 
-    def get_master_weights(self) -> list[Tensor]:
-        """A copy of every parameter at full precision, fp32 at least, in the order of the param groups.
+    @overload
+    def get_master_weights(self, model: nn.Module) -> dict[str, Any]: ...
+    @overload
+    def get_master_weights(self, model: None = None) -> list[Tensor]: ...
+    def get_master_weights(self, model: nn.Module | None = None) -> Any:
+        """A copy of `model.state_dict()` at full precision, fp32 at least.
 
-        A parameter with no master gives its own value. Inside `averaged_weights()` these are the averages.
+        A tensor with no master gives its own value. Inside `averaged_weights()` these are the averages.
+        Without a model, the result is a list of the parameters' weights, in the order of the param groups.
 
         Example:
-            >>> exact = dict(zip(dict(model.named_parameters()), optimizer.get_master_weights()))
+            >>> torch.save(optimizer.get_master_weights(model), "fp32.pt")
         """
-        is_lent = self._core.scope.name == AVERAGED
-        return master_weights.export(self._context(), averaged=is_lent)
+        return master_weights.export(self._context(), model, averaged=self._core.scope.name == AVERAGED)
 
-    def set_master_weights(self, weights: Iterable[Tensor]) -> None:
-        """Set every parameter and its master from full-precision weights, in the order of the param groups.
+    def set_master_weights(self, weights: Weights, model: nn.Module | None = None) -> None:
+        """Load a full-precision state dict into the model, and into the masters of its parameters.
 
         It needs `master_weights=True`, from the constructor or in some param group. A parameter that keeps
-        no master gets its weight rounded to its own dtype.
+        no master gets its weight rounded to its own dtype. Without a model, `weights` is a list with a
+        tensor for each parameter, in the order of the param groups.
 
         Example:
-            >>> weights = [param.detach().clone() for param in model.parameters()]
+            >>> weights = model.state_dict()
             >>> optimizer = AdamW(model.bfloat16().parameters(), master_weights=True)
-            >>> optimizer.set_master_weights(weights)  # The cast has lost nothing.
+            >>> optimizer.set_master_weights(weights, model)  # The cast has lost nothing.
         """
         context = self._context()
         context.core.scope.refuse("set_master_weights()")
@@ -228,29 +234,50 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise RuntimeError(
                 "set_master_weights needs master_weights=True, or the extra precision would be lost"
             )
-        master_weights.load(context, list(weights))
+        master_weights.set_masters(context, weights, model)
         wrappers.remember(context)
 
-    def get_averaged_weights(self) -> list[Tensor]:
-        """A copy of every parameter's average, fp32 at least, in the order of the param groups.
+    @overload
+    def get_averaged_weights(self, model: nn.Module) -> dict[str, Any]: ...
+    @overload
+    def get_averaged_weights(self, model: None = None) -> list[Tensor]: ...
+    def get_averaged_weights(self, model: nn.Module | None = None) -> Any:
+        """A copy of `model.state_dict()` with the averages in it, fp32 at least.
 
-        It needs `ema_decay`. A parameter that has no average yet gives its own value.
+        It needs `ema_decay`. A tensor with no average gives its own value. Without a model, the result is a
+        list of the parameters' averages, in the order of the param groups.
 
         Example:
-            >>> averages = dict(zip(dict(model.named_parameters()), optimizer.get_averaged_weights()))
+            >>> torch.save(optimizer.get_averaged_weights(model), "averaged.pt")
         """
         self._require_average("get_averaged_weights()")
-        return master_weights.export(self._context(), averaged=True)
+        return master_weights.export(self._context(), model, averaged=True)
+
+    def set_averaged_weights(self, weights: Weights, model: nn.Module | None = None) -> None:
+        """Set the averages from a state dict of the model, or from a list in the order of the param groups.
+
+        It needs `ema_decay`. The model does not change, so buffers and weights that are not averaged are
+        ignored.
+
+        Example:
+            >>> optimizer.set_averaged_weights(model.state_dict(), model)  # Starts the average again.
+        """
+        self._require_average("set_averaged_weights()")
+        context = self._context()
+        context.core.scope.refuse("set_averaged_weights()")
+        master_weights.set_averages(context, weights, model)
+        wrappers.remember(context)
 
     def averaged_weights(self, model: nn.Module | None = None) -> AbstractContextManager[None]:
         """Within this block the parameters hold their averages. Afterwards they are exactly as before.
 
-        It needs `ema_decay`, and memory for a copy of the parameters. Buffers are not averaged. Inside the
-        block, stepping, saving and loading the optimizer are refused.
+        It needs `ema_decay`, and memory for a copy of the parameters. Buffers are not averaged. A model's
+        `state_dict()` from inside the block keeps the averages afterwards. Inside the block, stepping, saving
+        and loading the optimizer are refused.
 
         Args:
-            model: the whole model, with its FSDP wrappers if it has any. The block then frees the weights
-                that FSDP has gathered, on entry and on exit. Every rank must enter the block.
+            model: the whole model, with its FSDP wrappers if it has any. FSDP1 needs it. Without it, the
+                block takes a second copy of the parameters. Under FSDP, every rank must enter the block.
 
         Example:
             >>> with optimizer.averaged_weights(model), torch.no_grad():

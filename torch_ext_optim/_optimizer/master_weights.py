@@ -1,66 +1,91 @@
-"""Export and import full-precision weights. `_state/masters.py` reads one parameter's master."""
+"""Get and set masters and averages. `_state/masters.py` reads one parameter's master."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from .._rules.base import TensorMismatch
 from .._state.completion import apply_changes, missing_slots
 from .._state.counts import usable_count
 from .._state.formats import halfway
 from .._state.masters import full_weight, idle_masters
-from .._state.parameter import check_like_param
 from .._state.slots import AVERAGE, COUNT, State, Storage
 from .._tensors.unwrap import local
 from .context import Context
 from .formats import follow_changes
-from .requests import param_names
+from .weight_matching import Weights, by_name, match
 
 
 @torch.no_grad()
-def export(context: Context, averaged: bool) -> list[Tensor]:
+def export(context: Context, model: nn.Module | None, averaged: bool) -> Any:
     """Copies of the weights, or of their averages. A parameter that has no average gives its weight."""
-    weights = []
-    for param, storage in context.params_with_storage():
-        state = context.optimizer.state.get(param, {})
+    stored = context.params_with_storage()
+    storages = {id(param): storage for param, storage in stored}
+
+    def weight_of(param: Tensor) -> Tensor:
+        state, storage = context.optimizer.state.get(param, {}), storages[id(param)]
         use_average = averaged and storage.keeps_average and AVERAGE in state
-        weights.append(state[AVERAGE].clone() if use_average else full_weight(param, state, storage))
-    return weights
+        return state[AVERAGE].clone() if use_average else full_weight(param, state, storage)
+
+    if model is None:
+        return [weight_of(param) for param, _ in stored]
+    return by_name(context, model, weight_of, averaged)
 
 
 @torch.no_grad()
-def load(context: Context, weights: list[Tensor]) -> None:
+def set_masters(context: Context, weights: Weights, model: nn.Module | None) -> None:
     """Make the state whole first, and write weights afterwards, so that an interrupt leaves valid state."""
-    optimizer, stored = context.optimizer, context.params_with_storage()
-    if len(weights) != len(stored):
-        raise ValueError(f"Got {len(weights)} weights for {len(stored)} parameters")
-    for name, (param, _), weight in zip(param_names(optimizer), stored, weights):
-        try:
-            check_like_param("the weight", weight, param)
-        except TensorMismatch as mismatch:
-            raise ValueError(f"Cannot set {name}: {mismatch}") from None
-    follow_changes(context)
+    by_id, rest = match(context, weights, model)
+    stored = context.params_with_storage()
+    _make_state(context, {id(param) for param, storage in stored if storage.weight_slots} & by_id.keys())
+    if model is not None:
+        model.load_state_dict(rest, strict=False)
+    for param, storage in stored:
+        if id(param) in by_id:
+            _set_weight(param, by_id[id(param)], context.optimizer.state.get(param, {}), storage)
 
+
+@torch.no_grad()
+def set_averages(context: Context, weights: Weights, model: nn.Module | None) -> None:
+    """Weights for which no average is kept are left out, as are buffers: the model does not change."""
+    by_id, _ = match(context, weights, model)
+    states = context.optimizer.state
+    averaged = [
+        (param, storage)
+        for param, storage in context.params_with_storage()
+        if storage.keeps_average and id(param) in by_id
+        if param.requires_grad or AVERAGE in states.get(param, ())
+    ]
+    _make_state(context, {id(param) for param, _ in averaged})
+    for param, storage in averaged:
+        if AVERAGE not in states[param]:
+            with torch.inference_mode(False), torch.no_grad():
+                states[param][AVERAGE] = full_weight(param, states[param], storage)
+        local(states[param][AVERAGE]).copy_(local(by_id[id(param)]))
+
+
+def _make_state(context: Context, param_ids: set[int]) -> None:
+    """Give these parameters state, so that a master or an average can go into it."""
+    follow_changes(context)
     # `torch.distributed.checkpoint` takes an optimizer that has any state to have all of it, and loads only
-    # the keys that it finds. So the first master brings the whole state of every trained parameter with it.
-    is_first = not optimizer.state and any(storage.weight_slots for _, storage in stored)
+    # the keys that it finds. So the first entry brings the whole state of every trained parameter with it.
+    states = context.optimizer.state
+    is_first = not states and bool(param_ids)
     with torch.inference_mode(False), torch.no_grad():  # An inference tensor could never be stepped.
         additions = [
-            (param, _state_to_add(param, optimizer.state.get(param, {}), storage, is_first))
-            for param, storage in stored
-            if storage.weight_slots or (is_first and param.requires_grad)
+            (param, _state_to_add(param, states.get(param, {}), storage, is_first))
+            for param, storage in context.params_with_storage()
+            if id(param) in param_ids or (is_first and param.requires_grad)
         ]
     context.core.blank_momentum |= is_first
     for param, changes in additions:
-        optimizer.state[param] = apply_changes(optimizer.state.get(param, {}), changes)
-    for (param, storage), weight in zip(stored, weights):
-        _set_weight(param, weight, optimizer.state.get(param, {}), storage)
+        states[param] = apply_changes(states.get(param, {}), changes)
 
 
 def drop_blank_momentum(context: Context) -> None:
-    """Call before the first step after `load` made the state.
+    """Call before the first step after `_make_state` made the state.
 
     SGD leaves its first gradient undampened only if it finds no momentum buffer.
     """

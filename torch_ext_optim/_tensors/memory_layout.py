@@ -36,6 +36,13 @@ def is_addressable(tensor: Tensor) -> bool:
     )
 
 
+def sample_of(tensor: Tensor, size: int = 64) -> Tensor:
+    """A copy of evenly spaced elements, to recognise a tensor's value by. Empty if it is not addressable."""
+    if not is_addressable(tensor):
+        return torch.zeros(0)
+    return tensor.detach().flatten()[:: tensor.numel() // size + 1].clone()
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one run of memory, in any order of the dimensions."""
     if tensor.is_contiguous():
