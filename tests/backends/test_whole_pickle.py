@@ -3,8 +3,11 @@
 To freeze a release's, run this file with that release on the path.
 """
 
+import pickle
+import pickletools
 from pathlib import Path
 
+import pytest
 import torch
 
 import torch_ext_optim
@@ -15,6 +18,16 @@ FROZEN = Path(__file__).parents[1] / "checkpoints" / "whole_dict_of_sgd.pickle"
 class Whole(torch_ext_optim.SGD):
     def __getstate__(self):
         return vars(self)
+
+
+class WholeMuon(torch_ext_optim.Muon):
+    """Frozen with 0.4, after one step of an AdamW group, with max_grad_norm=2 and ema_decay=0.5."""
+
+    def __getstate__(self):
+        return vars(self)
+
+    def __setstate__(self, state):
+        vars(self).update(state)
 
 
 def step(optimizer):
@@ -29,6 +42,17 @@ def test_it_loads_and_goes_on():
     assert (optimizer.grad_norm.item(), optimizer.ema_decay) == (8.0, 0.25)
     assert step(optimizer).tolist() == [-8.0] * 4
     assert optimizer.get_averaged_weights()[0].tolist() == [-6.5] * 4
+
+
+def test_it_loads_without_our_setstate_and_can_be_pickled_again():
+    old = torch.load(FROZEN.with_name("whole_dict_of_muon.pickle"), weights_only=False)
+    assert "max_grad_norm=2.0, ema_decay=0.5" in repr(old)
+    pickled = pickle.dumps(old)
+    private_names = {text for _, text, _ in pickletools.genops(pickled) if "torch_ext_optim." in str(text)}
+    assert private_names == {"torch_ext_optim._optimizer.core"} and b"restore_core" in pickled
+    for optimizer in (old, pickle.loads(pickled)):
+        assert step(optimizer).tolist() == pytest.approx([-2.0] * 4)
+        assert optimizer.get_averaged_weights()[0].tolist() == pytest.approx([-1.25] * 4)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,10 @@ RECIPES = {
     "adamw_16_bit_average": ("AdamW", torch.float32, {"state_bits": 16, "ema_decay": 0.9}),
     "sgd_stochastic": ("SGD", torch.bfloat16, {"momentum": 0.9, "stochastic_rounding": True}),
 }
+RECORDED = {
+    "recorded_sgd": ("SGD", torch.bfloat16, {"momentum": 0.9, "max_grad_norm": 0.5, "ema_decay": 0.9}),
+    "recorded_adamw_fp16": ("AdamW", torch.float16, {"eps_hat": True, "eps": 0.1}),
+}
 _FIRST_OPTIONS = {
     "backend": "foreach",
     "max_grad_norm": 2.0,
@@ -66,6 +70,18 @@ def record(kind, dtype, options):
     saved = {"weight": param.detach().clone(), "optimizer": checkpoint, "grad": param.grad}
     optimizer.step()
     return {**saved, "next_weight": optimizer.get_master_weights()[0]}
+
+
+def recorded(kind, dtype, options):
+    """A run whose checkpoint has a record, as a checkpoint and pickled, and the step that follows."""
+    torch.manual_seed(0)
+    param = torch.nn.Parameter(torch.randn(4, 4).to(dtype))
+    optimizer = getattr(torch_ext_optim, kind)([param], lr=0.01, **options)
+    for _ in range(4):
+        saved = {"pickled": copy.deepcopy(optimizer), "optimizer": copy.deepcopy(optimizer.state_dict())}
+        param.grad = torch.randn_like(param)
+        optimizer.step()
+    return {**saved, "grad": param.grad, "next_weight": optimizer.get_master_weights()[0]}
 
 
 def pickled():
@@ -153,6 +169,7 @@ def muon(dtype, options, adamw, pickles=False):
 if __name__ == "__main__":
     contents = {name: record(*recipe) for name, recipe in RECIPES.items()} | {"pickled": pickled()}
     contents |= {name: pickled_with(*recipe) for name, recipe in PICKLES.items()}
+    contents |= {name: recorded(*recipe) for name, recipe in RECORDED.items()}
     contents["mixed_groups"] = mixed_groups()
     contents |= {name: muon(*recipe) for name, recipe in MUON_RECIPES.items()}
     every_option = {**_FIRST_OPTIONS, "state_bits": 16, "ema_decay": 0.9}

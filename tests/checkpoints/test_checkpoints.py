@@ -21,6 +21,8 @@ from support import (
 )
 from torch import nn
 
+import torch_ext_optim
+
 # Checking a checkpoint and refusing it happen before any backend is chosen.
 on_one_backend = pytest.mark.parametrize("impl", [FOREACH], ids=lambda impl: impl.name)
 
@@ -211,8 +213,8 @@ def assert_same_step(optimizer, next_weights, rounded):
     for param, got, want in zip(
         params_of(optimizer), optimizer.get_master_weights(), next_weights, strict=True
     ):
-        if any(param is each for each in rounded if each.dtype is torch.bfloat16):
-            got_bits, want_bits = (each.bfloat16().view(torch.int16).int() for each in (got, want))
+        if any(param is each for each in rounded if each.itemsize == 2):
+            got_bits, want_bits = (each.to(param.dtype).view(torch.int16).int() for each in (got, want))
             assert (got_bits - want_bits).abs().max() <= 1
         else:
             assert_close([got], [want])
@@ -231,6 +233,22 @@ def test_released_checkpoints_still_load(impl, name):
     param.grad = saved["grad"]
     optimizer.step()
     assert_same_step(optimizer, [saved["next_weight"]], [param] if "stochastic_rounding" in options else [])
+
+
+@pytest.mark.parametrize("form", ["pickled", "state_dict"])
+@pytest.mark.parametrize("name", saved_checkpoints.RECORDED)
+def test_released_records_still_give_the_options_and_the_counts(name, form):
+    saved = torch.load(Path(__file__).parent / f"{name}.pt", weights_only=False)
+    optimizer, (kind, _, options) = saved["pickled"], saved_checkpoints.RECORDED[name]
+    if form == "state_dict":
+        optimizer = getattr(torch_ext_optim, kind)(clones(params_of(optimizer)))
+        optimizer.load_state_dict(saved["optimizer"])
+    (param,) = params_of(optimizer)
+    assert all(f"{key}={options[key]}" in repr(optimizer) for key in options.keys() - optimizer.defaults)
+    assert optimizer.state[param]["step"] == 3
+    param.grad = saved["grad"]
+    optimizer.step()
+    assert_same_step(optimizer, [saved["next_weight"]], [param])
 
 
 @pytest.mark.parametrize("form", ["pickled", "state_dict"])
