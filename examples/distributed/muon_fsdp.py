@@ -45,7 +45,7 @@ def main() -> None:
 
     if DEVICE == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo")
     train_and_resume("Muon in 6 bytes", new_run, args.steps, args.out)
     dist.destroy_process_group()
 

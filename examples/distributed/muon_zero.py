@@ -73,7 +73,7 @@ def main() -> None:
     args = parser.parse_args()
     if DEVICE == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo")
     # The models are gone when this returns. Freeing DDP after its gloo group can hang, in torch 2.13.
     train_and_resume(args.steps, args.out / "run.pt")
     dist.destroy_process_group()

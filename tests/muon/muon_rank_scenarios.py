@@ -61,6 +61,7 @@ FORMATS = {
     "6_bytes": (BF16, {"stochastic_rounding": True}),
     "bf16_master": (BF16, {"master_weights": True, "ema_decay": 0.5}),
     "bf16": (BF16, {}),
+    "bf16_nearest": (BF16, {"stochastic_rounding": False}),
     "fp16": (torch.float16, {}),
     "fp16_master": (torch.float16, {"master_weights": True}),
     "16_bit_state": (F32, {"state_bits": 16}),

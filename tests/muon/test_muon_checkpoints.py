@@ -83,13 +83,14 @@ def test_torchs_fp32_momentum_loads_whole_beside_bf16_matrices():
     assert_same_bits([ours.state_dict()["state"][0]["momentum_buffer"]], everything(theirs)[1:])
 
 
-def test_loading_leaves_the_layout_keys_as_the_new_optimizer_has_them():
+def test_a_checkpoint_gives_the_layout_keys_that_the_new_optimizer_leaves_out():
     params = [FOREACH.param(6, 4), FOREACH.param(6, 4)]
     keys = {"flatten": True, "transposed": True, "split_sizes": (2, 2)}
     saver = make_muon(FOREACH, [{"params": params[:1], **keys}, {"params": params[1:]}])
-    loader = make_muon(FOREACH, [{"params": params[:1]}, {"params": params[1:], **keys}])
+    stated = {"transposed": False, "split_sizes": (1, 5)}
+    loader = make_muon(FOREACH, [{"params": params[:1], **stated}, {"params": params[1:], **keys}])
     loader.load_state_dict(saver.state_dict())
-    assert [{key: group[key] for key in keys if key in group} for group in loader.param_groups] == [{}, keys]
+    assert [{key: group[key] for key in keys} for group in loader.param_groups] == [keys | stated, keys]
 
 
 @pytest.mark.parametrize("steps", [0, 1])

@@ -67,7 +67,7 @@ def test_fp32_matrices_move_as_in_fp64_whatever_the_size_of_the_gradient(impl, s
 
 @pytest.mark.parametrize("nesterov", [True, False])
 @pytest.mark.parametrize("momentum", [0.95, 0.25])
-def test_the_first_pass_advances_the_momentum_and_writes_the_direction(impl, nesterov, momentum):
+def test_the_momentum_pass_advances_the_momentum_and_writes_the_direction(impl, nesterov, momentum):
     """The matrix fills a whole block of the Triton kernel, and has a tail."""
     param, directions = impl.param(65, 67), []
     optimizer = make_muon(impl, [param], nesterov=nesterov, momentum=momentum)
@@ -92,10 +92,10 @@ def test_without_momentum_the_buffer_is_exactly_the_gradient(impl):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
-def test_the_last_pass_decays_and_moves_the_weight_with_one_rounding(impl, dtype):
+def test_the_weight_pass_decays_and_moves_the_weight_with_one_rounding(impl, dtype):
     param, update = impl.param(65, 67, dtype=dtype), impl.randn(65, 67, dtype=dtype)
     start = param.detach().double()
-    optimizer = make_muon(impl, [param], lr=0.25, weight_decay=0.5)
+    optimizer = make_muon(impl, [param], lr=0.25, weight_decay=0.5, stochastic_rounding=False)
     with internals.iteration_replaced_by(lambda stack: stack.copy_(update)):
         impl.train(optimizer, [param], 1)
     want = (start * 0.875 - 0.25 * update.double()).float().to(dtype)
@@ -105,7 +105,7 @@ def test_the_last_pass_decays_and_moves_the_weight_with_one_rounding(impl, dtype
 
 def test_a_bf16_momentum_is_rounded_once_and_never_normalised(impl):
     param, old = impl.param(6, 11, dtype=BF16), impl.randn(6, 11, dtype=BF16)
-    optimizer = make_muon(impl, [param], momentum=0.75, nesterov=False)
+    optimizer = make_muon(impl, [param], momentum=0.75, nesterov=False, stochastic_rounding=False)
     optimizer.state[param]["momentum_buffer"] = old.clone()
     impl.train(optimizer, [param], 1)
     want = (0.75 * old.float() + 0.25 * param.grad.float()).bfloat16()
