@@ -104,6 +104,36 @@ def test_options_apply_and_every_class_that_steps_is_reported_once(launch, train
     ]
 
 
+def test_a_subclass_that_never_calls_our_step_is_not_reported_as_ours(launch, train_py):
+    train_py("""
+        class Custom(SGD):
+            def step(self):
+                self.param_groups[0]["params"][0].data -= 0.25
+
+        train(Custom)
+    """)
+    assert launch("train.py").said[0] == "Custom.step() ran without calling ours"
+    assert "cannot apply max_grad_norm" in launch("--set=max_grad_norm=1", "train.py", status=1).stderr
+
+
+def test_a_resume_takes_the_options_that_are_not_set_from_its_checkpoint(launch, train_py):
+    train_py("""
+        import os
+
+        def resumed(params, lr):
+            optimizer = SGD(params, lr=lr)
+            optimizer.load_state_dict(torch.load("saved.pt"))
+            return optimizer
+
+        if os.path.exists("saved.pt"):
+            train(resumed)
+        else:
+            torch.save(train().state_dict(), "saved.pt")
+    """)
+    commands = ["--set=max_grad_norm=1 train.py", "train.py", "--set=max_grad_norm=None train.py"]
+    assert [launch(*command.split()).stdout for command in commands] == ["0.500\n", "0.500\n", "0.000\n"]
+
+
 def test_the_report_has_each_groups_formats_and_the_bytes_that_they_come_to(launch, train_py):
     train_py("""
         large, small, unused = (torch.ones(n, dtype=torch.bfloat16, requires_grad=True) for n in (30, 10, 99))
@@ -178,7 +208,7 @@ def test_a_parameter_that_no_step_could_take_does_not_stop_the_program(launch, t
 
 
 @pytest.mark.slow
-def test_the_report_survives_compiled_steps_and_names_an_overridden_one(launch, train_py):
+def test_the_report_survives_compiled_and_overridden_steps(launch, train_py):
     train_py("""
         class Custom(SGD):
             def step(self):
@@ -193,7 +223,7 @@ def test_the_report_survives_compiled_steps_and_names_an_overridden_one(launch, 
     """)
     done = launch("--set", "max_grad_norm=1", "train.py")
     ours, other, notice = done.said
-    assert done.stdout == "0.500\n" and ours.startswith("Custom stepped") and "overrides step()" in ours
+    assert done.stdout == "0.500\n" and ours.startswith("Custom stepped")
     assert "RMSprop stepped, and is not ours" in other and "RMSprop stepped beside Custom" in notice
 
 

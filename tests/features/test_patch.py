@@ -1,6 +1,7 @@
 """`torch_ext_optim.patch`: what code that names `torch.optim` sees, during it and after it."""
 
 import abc
+import contextlib
 import copy
 import copyreg
 import importlib
@@ -269,6 +270,78 @@ def test_a_subclass_is_ours_and_gets_the_options():
     assert_close([step(make(Halved, 1.0))], [torch.full((4,), 0.5)])
 
 
+@pytest.mark.parametrize(
+    "options", [{"max_grad_norm": 1.0}, {"max_grad_norm": None, "backend": "foreach"}], ids=str
+)
+def test_a_subclass_that_never_calls_our_step_cannot_have_our_options(options):
+    with patch(**options):
+
+        class Own(torch.optim.SGD):
+            def step(self):
+                (group,) = self.param_groups
+                group["params"][0].data -= group["lr"] * group["params"][0].grad
+
+        optimizer = make(Own, lr=0.0)
+    step(optimizer)  # As at the start of a warm-up.
+    optimizer.param_groups[0]["lr"] = 1.0
+    refusal = pytest.raises(RuntimeError, match=r"cannot apply max_grad_norm, because Own\.step")
+    with refusal if options["max_grad_norm"] else contextlib.nullcontext():
+        step(optimizer)
+
+
+def test_a_subclass_may_call_our_step_only_at_times():
+    with patch(max_grad_norm=1.0):
+
+        class Accumulating(torch.optim.SGD):
+            calls = 0
+
+            def step(self):
+                self.calls += 1
+                if self.calls == 2:
+                    super().step()
+                if self.calls == 3:
+                    self.param_groups[0]["params"][0].data /= 2
+
+        optimizer = make(Accumulating, lr=1.0)
+    assert [step(optimizer)[0].item() for _ in range(3)] == pytest.approx([1, 0.5, 0.25], abs=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("options", [{"max_grad_value": 1.0}, {"lr": 0.5}], ids=str)
+def test_torchs_functional_twin_is_refused_while_there_are_options(kind, options):
+    """`ZeroRedundancyOptimizer(overlap_with_ddp=True)` takes its optimizer from the same table."""
+    from torch.distributed.optim import as_functional_optim
+
+    with patch(fused=True):
+        twin = type(as_functional_optim(getattr(torch.optim, kind)))
+        with patch(**options), pytest.raises(RuntimeError, match=f"{next(iter(options))}.*overlap_with_ddp"):
+            as_functional_optim(getattr(torch.optim, kind))
+    assert type(as_functional_optim(TORCH[kind])) is twin
+
+
+def test_deepspeeds_own_optimizer_is_refused_while_there_are_added_options():
+    """For offloading, Accelerate builds it from our param groups. The real class would be compiled first."""
+    cls = type("DeepSpeedCPUAdam", (TORCH["Adam"],), {"__module__": "deepspeed.ops.adam.cpu_adam"})
+    with patch(lr=0.5, fused=False):
+        with patch(ema_decay=0.5):
+            optimizer = cls(make(torch.optim.Adam).param_groups)
+            with pytest.raises(RuntimeError, match=r"ema_decay, because DeepSpeedCPUAdam.*zero_force_ds_cpu"):
+                step(optimizer)
+        assert_close([step(optimizer)], [torch.full((4,), 0.5)])
+
+
+@pytest.mark.parametrize(
+    ("options", "weight"), [({}, 0.5), ({"max_grad_norm": None}, 0.0), ({"max_grad_norm": 0.5}, 0.75)]
+)
+def test_a_patchs_options_count_as_stated_and_the_others_come_from_a_checkpoint(options, weight):
+    saved = through_file(make(torch_ext_optim.SGD, lr=1.0, max_grad_norm=1.0, ema_decay=0.5).state_dict())
+    with patch(**options):
+        optimizer = make(torch.optim.SGD)
+        optimizer.load_state_dict(saved)
+    assert_close([step(optimizer)], [torch.full((4,), weight)])
+    assert optimizer.ema_decay == 0.5
+
+
 def test_step_hooks_fire_once(kind):
     fired = []
     with patch():
@@ -332,6 +405,11 @@ def test_a_subclass_unpickles_whether_or_not_it_was_pickled_under_a_patch(monkey
         under = pickle.dumps(make(define(), lr=0.5))
         assert_close([step(pickle.loads(without))], [torch.full((4,), 0.5)])
         assert_close([step(pickle.loads(under))], [torch.full((4,), 0.75)])
+        plain = pickle.dumps(make(define(), lr=0.5, max_grad_norm=None))
+    define()
+    assert_close([step(pickle.loads(plain))], [torch.full((4,), 0.5)])
+    with pytest.raises(RuntimeError, match=r"cannot apply max_grad_norm.*pickled under a patch"):
+        pickle.loads(under)
 
 
 LOAD = """

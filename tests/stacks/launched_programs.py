@@ -7,12 +7,14 @@ import datetime
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from support import assert_close
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import torch_ext_optim
 
@@ -92,6 +94,14 @@ def fsdp1(folder):
             optimizer.step()
         saved = get_state_dict(model, optimizer)
     assert_close(list(model.state_dict().values()), expected())
+
+
+def zero_with_overlap(folder):
+    """It would step with torch's functional SGD, and without the launcher's momentum."""
+    model = new_model()
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, overlap_with_ddp=True)
+    with pytest.raises(RuntimeError, match="cannot apply momentum"):
+        optimizer._init_zero_for_overlap()  # DDP's hook calls this before the first update.
 
 
 def lightning_ddp(folder):

@@ -27,7 +27,7 @@ def launch(folder, programs, setting, through=()):
 
 
 def test_under_torchrun_fsdp1_and_deepspeed_zero2_clip_and_resume(tmp_path):
-    programs = ["fsdp1", *(["zero2"] if is_expected("deepspeed") else [])]
+    programs = ["fsdp1", "zero_with_overlap", *(["zero2"] if is_expected("deepspeed") else [])]
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
     printed = launch(tmp_path, programs, "momentum=0.25", through=torchrun)
     assert all(printed.count(f"{program} passed") == 2 for program in programs)

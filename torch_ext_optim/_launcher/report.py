@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import inspect
 import sys
 import weakref
 from collections import Counter
@@ -10,10 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._optimizer.base import FusedOptimizer, added_options
+from .._optimizer.base import FusedOptimizer, added_options, has_stepped
 from .._optimizer.requests import all_params
 from .._options import GROUP_OPTIONS
-from .._patch import TORCH_CLASSES
 
 # The user is likely to expect these to act on the whole model.
 _WHOLE_MODEL_OPTIONS = ("max_grad_norm", "max_grad_value", "skip_nonfinite", "ema_decay")
@@ -61,6 +59,9 @@ def _report_compiled_step(name: str) -> None:
 
 @torch.compiler.disable
 def _report_first_step(optimizer: Any) -> None:
+    if isinstance(optimizer, FusedOptimizer) and not has_stepped(optimizer):
+        say_once(f"{type(optimizer).__name__}.step() ran without calling ours")
+        return
     if isinstance(optimizer, FusedOptimizer):
         name = type(optimizer).__name__
         options = [option for option in added_options(optimizer) if option in _WHOLE_MODEL_OPTIONS]
@@ -114,8 +115,6 @@ def _report_our_class(optimizer: Any) -> None:
         f"{type(optimizer).__name__} stepped. Added options: {_describe_options(optimizer)}. Weights, "
         f"gradients and state: {_bytes_a_parameter(optimizer):.1f} bytes a parameter. Paths: {paths}"
     )
-    if inspect.unwrap(type(optimizer).step) not in [inspect.unwrap(ours.step) for ours in TORCH_CLASSES]:
-        line += ". It overrides step(), so this holds only if it calls ours"
     say_once(line)
 
 

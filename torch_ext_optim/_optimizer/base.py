@@ -444,3 +444,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 def added_options(ours: FusedOptimizer) -> dict[str, Any]:
     """The added options that differ from their defaults, for `repr` and for the launcher's report."""
     return ours._core.driver.options.in_use()
+
+
+def has_stepped(ours: FusedOptimizer) -> bool:
+    """Whether our own code has taken a step, which a subclass's `step()` need not let it."""
+    return ours._core.has_stepped

@@ -53,6 +53,7 @@ class Core:
         self.arguments = choices.stated  # Without those that came with another optimizer's param groups.
         self.driver = Driver(choices.in_force())
         self.scope = Scope()
+        self.has_stepped = False
         self.stepped_in_backward = False  # The last step was a `step_in_backward()`.
         # How many parameters were trained when a backward was last seen to read no stepped weight.
         self.params_checked_for_late_reads = 0

@@ -34,7 +34,7 @@ def announce_refusal(context: Context) -> None:
 def end(context: Context, groups: Groups) -> None:
     """Note what a later load must know of this step."""
     core = context.core
-    core.given_out = None
+    core.given_out, core.has_stepped = None, True
     if core.is_untrained:
         core.is_untrained = all(is_zero(hyper.lr) for hyper in groups.hypers)
     if core.wrapper:

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from ._options import OPTIONS, options_of
-from .adam import Adam, AdamW
-from .muon import Muon
-from .sgd import SGD
+from .._options import OPTIONS, options_of
+from ..adam import Adam, AdamW
+from ..muon import Muon
+from ..sgd import SGD
+from .lost_options import SubclassWatch, added_among, guard_libraries, pickled_with_check
 
 TORCH_CLASSES: dict[Any, Any] = {
     SGD: torch.optim.SGD,
@@ -33,6 +34,7 @@ _AGAINST_A_KERNEL = [("fused", False), ("foreach", True), ("differentiable", Tru
 _active: list["Patch"] = []  # Oldest first.
 # For each of our classes that now stands in for torch's, what puts torch's class back.
 _installed: dict[Any, ExitStack] = {}
+_guards = ExitStack()  # Closing it ends `guard_libraries`.
 
 
 class Patch(AbstractContextManager["Patch"]):
@@ -56,6 +58,8 @@ def patch(*, muon: bool = False, **options: Any) -> Patch:
 
     Call it before importing that code: a module that has already run `from torch.optim import AdamW` keeps
     torch's class. The patch holds for all threads. Optimizers that were made under it stay ours afterwards.
+    Where a library or a subclass would step with code of its own, and so ignore the options, it gets a
+    RuntimeError.
 
     Args:
         muon: replace `torch.optim.Muon` too. It gets the options as the other classes do, except for `eps`,
@@ -173,6 +177,9 @@ def _throwaway(ours: Any, **options: Any) -> Any:
 
 def _install_what_is_in_force() -> None:
     wanted = _classes(muon=any(each._muon for each in _active)) if _active else []
+    _guards.close()
+    options = {TORCH_CLASSES[ours]: _defaults_for(ours, _options_in_force(), {}) for ours in wanted}
+    _guards.enter_context(guard_libraries(options))
     for ours in TORCH_CLASSES:
         if ours in wanted and ours not in _installed:
             _installed[ours] = _install(ours)
@@ -230,8 +237,7 @@ def _stand_in(ours: Any) -> Any:
         __doc__ = ours.__doc__
         _original = original
 
-        # It shows torch's signature. Given ours, a config parser would pass every added option's default,
-        # and so overrule the patch.
+        # It shows torch's signature, so that a config parser sees the class that it asked for.
         @functools.wraps(original.__init__)  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             if type(self) is StandIn and ours not in _installed:  # Imported under a patch that has ended.
@@ -252,9 +258,13 @@ def _stand_in(ours: Any) -> Any:
                 if not defaults:
                     raise
                 raise ValueError(f"{error} (torch_ext_optim's patch added {defaults})") from error
+            if type(self) is not StandIn and (names := added_among(defaults)):
+                SubclassWatch(self, names)
 
         def __reduce_ex__(self, protocol: Any) -> Any:
-            return _reduce(ours, self) if type(self) is StandIn else super().__reduce_ex__(protocol)
+            if type(self) is StandIn:
+                return _reduce(ours, self)
+            return pickled_with_check(self, super().__reduce_ex__(protocol))
 
         def __setstate__(self, state: dict[str, Any]) -> None:
             if vars(self):  # `load_state_dict` is the caller.
