@@ -14,13 +14,14 @@ import torch
 
 Backend = Literal["auto", "triton", "native", "foreach"]
 StateBits = Literal[32, 16, 8]
+_PLAIN_TYPES = frozenset([bool, int, float, str, type(None)])
 # Two ways to keep small updates. Whoever switches one of them on has decided the other too.
 _RIVALS = ("master_weights", "stochastic_rounding")
 
 
 def plain(value: Any, keep_tensors: bool = False) -> Any:
     """A value from NumPy or a config library as built-in numbers and tuples, which `torch.load` accepts."""
-    if keep_tensors and isinstance(value, torch.Tensor):
+    if type(value) in _PLAIN_TYPES or (keep_tensors and isinstance(value, torch.Tensor)):
         return value
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -184,16 +185,20 @@ def options_of(family: str | None) -> list[str]:
 def read_options(values: Mapping[str, Any]) -> dict[str, Any]:
     """The options among these arguments or group keys, checked and made plain."""
     return {
-        name: OPTIONS[name].check(name, plain(value)) for name, value in values.items() if name in OPTIONS
+        name: OPTIONS[name].check(name, plain(values[name])) for name in filter(values.__contains__, OPTIONS)
     }
 
 
 def left_open(values: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `values` about which the options in `by` say nothing."""
-    decided = {*by, *_RIVALS} if any(map(by.get, _RIVALS)) else by.keys()
+    decided = {*by, *_RIVALS} if _decides_rivals(by) else by.keys()
     return {name: value for name, value in values.items() if name not in decided}
 
 
 def overruled(values: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
     """`values` together with the options in `by`, which win."""
-    return left_open(values, by) | dict(by)
+    return {**(left_open(values, by) if _decides_rivals(by) else values), **by}
+
+
+def _decides_rivals(options: Mapping[str, Any]) -> bool:
+    return any(map(options.get, _RIVALS))

@@ -47,7 +47,7 @@ class Lion(FusedOptimizer):
         torch.optim.Optimizer.__init__(self, params, defaults)
 
     def _read_group(self, group, options):
-        return self._rule, rules.Hyper(group["lr"], group["weight_decay"], 1.0, 0.0, group["betas"])
+        return self._rule, rules.Hyper(group["lr"], group["weight_decay"], True, False, group["betas"])
 
 
 @pytest.mark.parametrize(

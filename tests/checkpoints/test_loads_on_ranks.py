@@ -73,6 +73,18 @@ def zero_follows_the_usual_rules():
     assert all("packed_moments" in state for state in optimizer.optim.state.values())
 
 
+def zero_loads_the_options_of_a_run_without_state():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model, twin = new_model(torch.float32), new_model(torch.float32)
+    source = ZeroRedundancyOptimizer(model.parameters(), torch_ext_optim.SGD, lr=0.1, max_grad_value=0.01)
+    optimizer = ZeroRedundancyOptimizer(twin.parameters(), torch_ext_optim.SGD)
+    optimizer.load_state_dict(torch.optim.Optimizer.state_dict(source))
+    train(model, source, range(2))
+    train(twin, optimizer, range(2))
+    assert_same_bits(list(twin.parameters()), list(model.parameters()))
+
+
 def a_whole_checkpoint_from_rank_0_loads_into_any_format():
     from torch.distributed.checkpoint import state_dict as checkpoints
     from torch.distributed.device_mesh import init_device_mesh
@@ -118,6 +130,7 @@ def run_rank(rank, folder):
     store, timeout = dist.FileStore(f"{folder}/store", 2), datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
     zero_follows_the_usual_rules()
+    zero_loads_the_options_of_a_run_without_state()
     a_whole_checkpoint_from_rank_0_loads_into_any_format()
     dist.barrier()
     dist.destroy_process_group()

@@ -109,7 +109,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ValueError(str(mismatch)) from None
         param_group["params"] = choices.ParamList(param_group["params"], core.choices)
         core.given.note_new_group(self.param_groups)
-        wrappers.add_group(context, param_group)
+        wrappers.remember_new_group(context)
 
     def _inherited_keys(self, group: dict[str, Any]) -> dict[str, Any]:
         """If the group was taken from another optimizer, the options in which that one differs from ours."""

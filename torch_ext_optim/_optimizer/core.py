@@ -58,7 +58,7 @@ class Core:
         # How many parameters were trained when a backward was last seen to read no stepped weight.
         self.params_checked_for_late_reads = 0
         self.formats = FormatRecord()
-        self.wrapper: WrapperRecord | None = None  # Set only while a wrapper may be around the optimizer.
+        self.wrapper: WrapperRecord | None = None  # Set only under ZeroRedundancyOptimizer.
         self.given = GivenParams()
         self.is_untrained = True  # Nothing was loaded, and any step so far had a learning rate of zero.
         self.blank_momentum = False  # Setting masters or averages made the state, and no step has used it.

@@ -10,9 +10,10 @@ from .._options import Formats
 from .._rules.base import Rule, TensorMismatch
 from .._state.completion import apply_changes
 from .._state.conversion import format_changes
+from .._state.slots import storage_for
 from .._step.request import Groups
 from .._torch_private import ops_are_intercepted
-from .context import Context, storage_at_rest
+from .context import Context
 from .requests import all_params
 
 
@@ -73,8 +74,8 @@ def _convert(context: Context, param: Tensor, rule: Rule, old: Formats, new: For
         return False
     state = context.optimizer.state[param]
     try:
-        changes = format_changes(state, param, storage_at_rest(rule, param, new), old, new)
-    except TensorMismatch:  # The parameter's next step will refuse this state, and name the cause.
+        changes = format_changes(state, param, storage_for(rule, param.dtype, new), old, new)
+    except TensorMismatch:  # The parameter's next step will refuse it too, and name the cause.
         return False
     apply_changes(state, changes)
     return True

@@ -14,6 +14,7 @@ We compute the same value with the corrections moved into two scalars, which sav
 """
 
 from collections.abc import Collection, Mapping
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ from torch import Tensor
 from .base import Hyper, Inputs, ListOps, Rule, Scalar, TensorMismatch, is_set, read_scalar
 
 STATE_KEYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_FLAGS = ("decoupled_weight_decay", "maximize", "amsgrad")
+_GROUP_VALUES = itemgetter("lr", "weight_decay", "eps", "betas", *_FLAGS)
 _REQUIRED_KEYS = ("step", "exp_avg", "exp_avg_sq")
 
 
@@ -33,7 +36,7 @@ class AdamRule(Rule):
     c_file = "rules/adam.h"
     sparse_refusal = "Adam does not support sparse gradients, please consider SparseAdam instead"
     state_keys = STATE_KEYS
-    optional_in_checkpoints = ("amsgrad", "maximize", "decoupled_weight_decay")
+    optional_in_checkpoints = _FLAGS
     counts_steps = True
 
     def __init__(self, amsgrad: bool, eps_hat: bool) -> None:
@@ -87,7 +90,7 @@ class AdamRule(Rule):
             weight_decay=hyper.weight_decay,
             eps=eps / (1 - beta2**count) ** 0.5 if self.eps_hat else eps,
             amsgrad=self.amsgrad,
-            maximize=bool(hyper.maximize),
+            maximize=hyper.maximize,
             **amp,
         )
 
@@ -116,7 +119,7 @@ def _read_beta(index: int, value: Any) -> Scalar:
 
 def read_group(group: Mapping[str, Any], eps_hat: bool) -> tuple[Rule, Hyper]:
     """The variant and the hyperparameters that a param group asks for at this step."""
-    lr, weight_decay, eps, betas = group["lr"], group["weight_decay"], group["eps"], group["betas"]
+    lr, weight_decay, eps, betas, decoupled, maximize, amsgrad = _GROUP_VALUES(group)
     try:
         beta1, beta2 = betas
     except (TypeError, ValueError):
@@ -127,15 +130,15 @@ def read_group(group: Mapping[str, Any], eps_hat: bool) -> tuple[Rule, Hyper]:
         beta1, beta2 = _read_beta(0, beta1), _read_beta(1, beta2)
         lr, eps = read_scalar("lr", lr), read_scalar("eps", eps)
         weight_decay = read_scalar("weight_decay", weight_decay)
-    decoupled = 1.0 if is_set(group, "decoupled_weight_decay") else 0.0
-    maximize = 1.0 if is_set(group, "maximize") else 0.0
-    hyper = Hyper(lr, weight_decay, decoupled, maximize, (beta1, beta2, eps, 1.0 if eps_hat else 0.0))
-    return _VARIANTS[is_set(group, "amsgrad"), eps_hat], hyper
+    if not type(decoupled) is type(maximize) is type(amsgrad) is bool:
+        decoupled, maximize, amsgrad = (is_set(group, name) for name in _FLAGS)
+    hyper = Hyper(lr, weight_decay, decoupled, maximize, (beta1, beta2, eps, float(eps_hat)))
+    return _VARIANTS[amsgrad, eps_hat], hyper
 
 
 def check_betas_fit_8_bits(rule: Rule, hyper: Hyper) -> None:
     """The 8-bit word holds m only up to 31.5 * sqrt(v). Refuse betas whose steady moments pass that."""
-    beta1, beta2 = hyper.own[:2]
+    beta1, beta2, *_ = hyper.own
     can_read = isinstance(rule, AdamRule) and isinstance(beta1, float) and isinstance(beta2, float)
     if can_read and 1 - beta1 > 1024 * (1 - beta2) * (1 + beta1):
         raise TensorMismatch(

@@ -19,12 +19,12 @@ class TensorMismatch(ValueError):
 
 
 class Hyper(NamedTuple):
-    """One group's hyperparameters for one step. Flags are 0.0 or 1.0."""
+    """One group's hyperparameters for one step."""
 
     lr: Scalar
     weight_decay: Scalar
-    decoupled: float  # Whether weight decay shrinks the weight, as in AdamW, or is added to the gradient.
-    maximize: float
+    decoupled: bool  # Whether weight decay shrinks the weight, as in AdamW, or is added to the gradient.
+    maximize: bool
     own: tuple[Scalar, ...]  # The rule's own: at most four, in the order that its kernels take them.
     ema_decay: float = 0.0  # Unused where no average is kept.
 

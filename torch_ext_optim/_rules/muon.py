@@ -116,7 +116,7 @@ def read_group(group: Mapping[str, Any]) -> tuple[Rule, Hyper]:
     maximize = _read_flag("maximize", group.get("maximize") or False)
     own = read_scalar("momentum", group["momentum"]), float(nesterov)
     lr, weight_decay = read_scalar("lr", group["lr"]), read_scalar("weight_decay", group["weight_decay"])
-    hyper = Hyper(lr, weight_decay, 1.0, float(maximize), own)
+    hyper = Hyper(lr, weight_decay, True, maximize, own)
     flatten = group.get("flatten")
     recipe = Recipe(
         None if flatten is None else _read_flag("flatten", flatten),

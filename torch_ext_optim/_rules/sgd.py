@@ -84,7 +84,7 @@ class SGDRule(Rule):
             lr=hyper.lr,
             dampening=dampening,
             nesterov=bool(nesterov and states),
-            maximize=bool(hyper.maximize),
+            maximize=hyper.maximize,
             is_first_step=False,  # A new buffer is zero, and `for_first_step` has removed the dampening.
             **amp,
         )
@@ -103,9 +103,9 @@ def read_group(group: Mapping[str, Any], lr_in_momentum: bool) -> tuple[Rule, Hy
     hyper = Hyper(
         read_scalar("lr", group["lr"]),
         read_scalar("weight_decay", group["weight_decay"]),
-        0.0,
-        1.0 if is_set(group, "maximize") else 0.0,
-        (momentum, dampening, 1.0 if is_set(group, "nesterov") else 0.0, 1.0 if lr_in_momentum else 0.0),
+        False,
+        is_set(group, "maximize"),
+        (momentum, dampening, float(is_set(group, "nesterov")), float(lr_in_momentum)),
     )
     if lr_in_momentum and not is_zero(dampening):
         raise ValueError("lr_in_momentum=True has no dampening: its rule is v = momentum * v - lr * grad")

@@ -18,7 +18,7 @@ from ..interface import Members
 
 _PACK_LITERALS = struct.Struct(f"{HYPER_WIDTH}d{8 * HYPER_WIDTH}x").pack
 _PACK_GROUP = struct.Struct(f"{HYPER_WIDTH}d{HYPER_WIDTH}q").pack
-_ALL_FLOAT = frozenset([float]).issuperset
+_ALL_LITERAL = frozenset([float, bool]).issuperset
 _PACK_FLOATS = struct.Struct(f"{1 + INLINE_RATES}d").pack
 _AS_INTEGERS = struct.Struct(f"{1 + INLINE_RATES}q").unpack
 _FIXED_COLUMNS = {COUNT: layout.COUNT_ADDRESS, UPDATE: layout.UPDATE_ADDRESS, AVERAGE: layout.AVERAGE_ADDRESS}
@@ -87,7 +87,7 @@ class Hypers:
             values = (lr, weight_decay, decoupled, maximize, ema_decay, *own)
             if len(values) < HYPER_WIDTH:  # The rule has fewer than four of its own.
                 values += (0.0,) * (HYPER_WIDTH - len(values))
-            if _ALL_FLOAT(map(type, values)):
+            if _ALL_LITERAL(map(type, values)):
                 rows.append(_PACK_LITERALS(*values))
             else:
                 literals = [0.0 if isinstance(value, Tensor) else value for value in values]

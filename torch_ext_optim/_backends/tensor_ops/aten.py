@@ -25,7 +25,7 @@ def is_right(rule: Rule, device: torch.device, dtype: torch.dtype, unscaling: bo
 
     def trial(dtype: torch.dtype) -> Inputs:
         grad = (torch.arange(1001, device=device) % 7 + 1).to(dtype)
-        hyper = Hyper(1.0, 0.0, 0.0, 0.0, (decay, decay, 0.0, 0.0))
+        hyper = Hyper(1.0, 0.0, False, False, (decay, decay, 0.0, 0.0))
         return Inputs([8 * grad], [grad], [[4 * grad] for _ in rule.states], hyper, 2.0)
 
     try:

@@ -13,37 +13,31 @@ from torch.optim import Optimizer
 from ..._options import OPTIONS
 from ..context import Context
 from ..core import WrapperRecord
-from ..misuse import in_process_group
 from . import checkpoint
 
 
-def add_group(context: Context, group: dict[str, Any]) -> None:
-    """Begin to watch a new optimizer. A wrapper that has no argument to copy gives no sign of itself."""
-    core = context.core
-    if len(context.optimizer.param_groups) == 1 and in_process_group():
-        core.wrapper = WrapperRecord([], [])
-    if core.wrapper:
-        core.wrapper.group_keys.append(_option_keys(group))
-
-
 def remember(context: Context) -> None:
-    """Call when we have changed the state. The watch goes on only if every group holds the arguments."""
+    """Call when we have changed the state or the groups ourselves."""
     core, optimizer = context.core, context.optimizer
-    core.wrapper = None
-    if in_process_group():
-        group_keys, arguments = list(map(_option_keys, optimizer.param_groups)), core.choices.stated.keys()
-        if all(keys and arguments - {"shard_group"} <= keys.keys() for keys in group_keys):
-            core.wrapper = WrapperRecord(list(map(id, optimizer.state.values())), group_keys)
+    if core.given.under_zero:
+        group_keys = list(map(_option_keys, optimizer.param_groups))
+        core.wrapper = WrapperRecord(list(map(id, optimizer.state.values())), group_keys)
+
+
+def remember_new_group(context: Context) -> None:
+    """The new group is the last. Any load that waits to be followed still does."""
+    core = context.core
+    if core.given.under_zero:
+        core.wrapper = core.wrapper or WrapperRecord([], [])
+        core.wrapper.group_keys.append(_option_keys(context.optimizer.param_groups[-1]))
 
 
 def follow_load(context: Context) -> None:
     """If the state was replaced since `remember`, load the optimizer's contents into its former self."""
     optimizer, record = context.optimizer, context.core.wrapper
-    if not record or record.state_ids == list(map(id, optimizer.state.values())):
+    if not record or not _was_loaded(optimizer, record):
         return
     loaded_groups, loaded_state = optimizer.param_groups, optimizer.state
-    if not any(map(_option_keys, loaded_groups)) or len(loaded_groups) != len(record.group_keys):
-        return
     state_dict = _as_checkpoint(optimizer)
     optimizer.state = defaultdict(dict)
     optimizer.param_groups = [
@@ -60,6 +54,20 @@ def follow_load(context: Context) -> None:
         for name in _option_keys(loaded):
             group.setdefault(name, getattr(context.options, name))
     remember(context)
+
+
+def _was_loaded(optimizer: Optimizer, record: WrapperRecord) -> bool:
+    if len(optimizer.param_groups) != len(record.group_keys):
+        return False
+    if record.state_ids != list(map(id, optimizer.state.values())):
+        return True
+    # With no state to replace, as under plain SGD, only a key that no edit may write can show a load.
+    pairs = zip(optimizer.param_groups, record.group_keys) if not optimizer.state else ()
+    return any(
+        name in group and group[name] != keys.get(name, option.default) and not option.by_group
+        for group, keys in pairs
+        for name, option in OPTIONS.items()
+    )
 
 
 def _option_keys(group: dict[str, Any]) -> dict[str, Any]:

@@ -77,8 +77,8 @@ def failing_as(kind: BatchKind) -> Iterator[None]:
 
 
 def momentum_hyper(hyper: Hyper) -> Hyper:
-    return Hyper(0.0, 0.0, 0.0, hyper.maximize, hyper.own)
+    return Hyper(0.0, 0.0, False, hyper.maximize, hyper.own)
 
 
 def weight_hyper(hyper: Hyper) -> Hyper:
-    return hyper._replace(maximize=0.0, own=(0.0,) * 4)  # SGD's own four, none of which applies.
+    return hyper._replace(maximize=False, own=(0.0,) * 4)  # SGD's own four, none of which applies.
