@@ -3,15 +3,18 @@
 import importlib
 import io
 import os
+import re
 
 import pytest
 import torch
+from support import ROOT
 from torch import nn
 
 from torch_ext_optim import Muon, MuonFactory, muon_groups
 
 # Where CI is set, a missing library must fail and not skip.
 load = importlib.import_module if os.environ.get("CI") else pytest.importorskip
+TRAINERS_PAGE = ROOT / "docs" / "trainers.md"
 
 
 def new_model():
@@ -51,23 +54,14 @@ def test_an_unknown_argument_is_refused_where_it_is_given(name, nearest):
         MuonFactory()(new_model(), **{name: 1})
 
 
-HYDRA_CONFIG = """
-_target_: torch_ext_optim.MuonFactory
-lr: 3e-3
-betas: [0.9, 0.95]
-ns_coefficients: [3.4445, -4.775, 2.0315]
-adamw: {state_bits: 8}
-overrides:
-  "1.weight": {split_sizes: [4, 4]}
-"""
-
-
-def test_hydra_builds_an_optimizer_whose_checkpoint_holds_no_config_object():
-    config, model = load("omegaconf").OmegaConf.create(HYDRA_CONFIG), new_model()
-    optimizer = load("hydra.utils").instantiate(config)(model)
-    model(torch.arange(20)).square().mean().backward()
+def test_the_manuals_hydra_config_builds_an_optimizer_whose_checkpoint_holds_no_config_object():
+    (text,) = re.findall(r"```yaml\n(.*?)```", TRAINERS_PAGE.read_text(encoding="utf-8"), re.DOTALL)
+    config = load("omegaconf").OmegaConf.create(text)
+    model = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16), nn.Linear(8, 3))
+    optimizer = load("hydra.utils").instantiate(config.optimizer)(model)
+    model(torch.randn(5, 8)).square().mean().backward()
     optimizer.step()
     torch.save(optimizer.state_dict(), file := io.BytesIO())
-    hidden, tables, _ = torch.load(io.BytesIO(file.getvalue()), weights_only=True)["param_groups"]
-    assert (hidden["lr"], tuple(hidden["split_sizes"])) == (3e-3, (4, 4))
-    assert (tuple(tables["betas"]), tables["state_bits"]) == ((0.9, 0.95), 8)
+    attention, *_, head = torch.load(io.BytesIO(file.getvalue()), weights_only=True)["param_groups"]
+    assert (attention["lr"], attention["split_sizes"]) == (3e-3, (8, 8, 8))
+    assert (head["betas"], head["state_bits"]) == ((0.9, 0.95), 8)
