@@ -17,6 +17,7 @@ from support import (
     assert_agrees,
     assert_close,
     assert_same_bits,
+    everything,
     params_of,
 )
 from torch import nn
@@ -34,10 +35,8 @@ else:
 
 # The C kernel shares Triton's host code, so Triton's slow interpreter would add nothing here.
 IMPLEMENTATIONS = [FOREACH, *([NATIVE] if HAS_C else []), *([TRITON] if CUDA and HAS_TRITON else [])]
-pytestmark = [
-    pytest.mark.parametrize("impl", IMPLEMENTATIONS, ids=lambda impl: impl.name),
-    pytest.mark.filterwarnings("ignore"),
-]
+on_each_implementation = pytest.mark.parametrize("impl", IMPLEMENTATIONS, ids=lambda impl: impl.name)
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +53,7 @@ def tiny_gpt2():
     return transformers.GPT2LMHeadModel(config)
 
 
-def hugging_face_trainer(impl, model, folder, swap=False):
+def hugging_face_trainer(impl, model, folder, swap=False, **arguments):
     rows = torch.randint(32, (24, 8), generator=torch.Generator().manual_seed(0))
     args = transformers.TrainingArguments(
         str(folder),
@@ -76,10 +75,12 @@ def hugging_face_trainer(impl, model, folder, swap=False):
         args,
         train_dataset=[{"input_ids": row, "labels": row} for row in rows],
         optimizer_cls_and_kwargs=(torch_ext_optim.AdamW, {**hyperparameters, **impl.flags}) if swap else None,
+        **arguments,
     )
 
 
 @pytest.mark.parametrize("switch", ["argument", "patch"])
+@on_each_implementation
 def test_trainer_resumes_a_torch_run_on_ours(impl, switch, tmp_path):
     def train(folder, ours, resume=None):
         model = tiny_gpt2()
@@ -98,6 +99,7 @@ def test_trainer_resumes_a_torch_run_on_ours(impl, switch, tmp_path):
 
 
 @pytest.mark.slow
+@on_each_implementation
 def test_a_bf16_lora_run_resumes_with_its_masters(impl, tmp_path):
     peft = importlib.import_module("peft") if os.environ.get("CI") else pytest.importorskip("peft")
 
@@ -122,6 +124,7 @@ def batches(side):
     return [side.randn(4, 3) * (torch.inf if index == 2 else 1) for index in range(6)]
 
 
+@on_each_implementation
 def test_accelerate_clips_skips_an_overflow_and_resumes(impl, kind, tmp_path):
     def story(side):
         data, skipped = batches(side), []
@@ -153,7 +156,7 @@ class Regression(lightning.LightningModule):
         self.layer, self.make_optimizer, self.norms = nn.Linear(3, 2), make_optimizer, []
 
     def training_step(self, inputs):
-        return self.layer(inputs).float().square().mean()
+        return self.layer(inputs.to(self.layer.weight.dtype)).float().square().mean()
 
     def on_train_batch_end(self, *args):
         self.norms.append(getattr(self.optimizers(), "grad_norm", None))
@@ -174,6 +177,7 @@ def lightning_trainer(side, folder, epochs, **options):
     )
 
 
+@on_each_implementation
 def test_lightning_clips_skips_an_overflow_and_resumes(impl, kind, tmp_path):
     def story(side):
         data, checkpoint = torch.utils.data.DataLoader(batches(side), batch_size=None), None
@@ -191,6 +195,7 @@ def test_lightning_clips_skips_an_overflow_and_resumes(impl, kind, tmp_path):
     assert_agrees(impl, story)
 
 
+@on_each_implementation
 def test_lightnings_wrapper_shows_our_attributes(impl, tmp_path):
     module = Regression(lambda params: impl.make("AdamW", params, max_grad_norm=0.5, skip_nonfinite=True))
     trainer = lightning_trainer(impl, tmp_path, 1)
@@ -199,6 +204,7 @@ def test_lightnings_wrapper_shows_our_attributes(impl, tmp_path):
     assert module.optimizers().skipped_steps == 1
 
 
+@on_each_implementation
 def test_a_patched_lightning_run_resumes_without_the_patch(impl, kind, tmp_path):
     def fit(epochs, checkpoint=None, **options):
         torch.manual_seed(0)
@@ -216,3 +222,101 @@ def test_a_patched_lightning_run_resumes_without_the_patch(impl, kind, tmp_path)
     resumed = fit(2, tmp_path / "last.ckpt", gradient_clip_val=0.5)
     assert resumed.norms == [None, None]
     assert_close(list(resumed.parameters()), list(want.parameters()))
+
+
+# Each of these stacks trains in bf16, and saves halfway. With `resume`, it trains only the second half.
+
+
+def run_trainer(impl, make, folder, resume):
+    model = tiny_gpt2().to(impl.device, torch.bfloat16)
+    optimizer = make(model.parameters())
+    trainer = hugging_face_trainer(impl, model, folder / str(resume), optimizers=(optimizer, None))
+    trainer.train(resume_from_checkpoint=str(folder / "False" / "checkpoint-3") if resume else None)
+    return optimizer
+
+
+def run_lightning(impl, make, folder, resume):
+    module = Regression(make).bfloat16()
+    module.on_train_epoch_end = lambda: trainer.save_checkpoint(folder / f"{module.current_epoch}.ckpt")
+    trainer = lightning_trainer(impl, folder, epochs=2)
+    data = torch.utils.data.DataLoader(batches(impl)[:2], batch_size=None)
+    trainer.fit(module, data, ckpt_path=folder / "0.ckpt" if resume else None)
+    return trainer.optimizers[0]
+
+
+def run_accelerate(impl, make, folder, resume, loads_first=False):
+    """`prepare` saves and reloads the optimizer's state, and drops the record on the way."""
+    accelerator = accelerate.Accelerator(cpu=impl.device == "cpu")
+    model, data = nn.Linear(3, 2).to(impl.device, torch.bfloat16), impl.randn(4, 4, 3, dtype=torch.bfloat16)
+    optimizer = make(model.parameters())
+    if resume and loads_first:
+        model.load_state_dict(torch.load(folder / "pytorch_model.bin", weights_only=True))
+        optimizer.load_state_dict(torch.load(folder / "optimizer.bin", weights_only=True))
+    model, wrapper = accelerator.prepare(model, optimizer)
+    if resume and not loads_first:
+        accelerator.load_state(folder)
+    for step in range(2 if resume else 0, 4):
+        wrapper.zero_grad()
+        accelerator.backward(model(data[step]).float().square().mean())
+        wrapper.step()
+        if step == 1:
+            accelerator.save_state(folder, safe_serialization=False)
+    return optimizer
+
+
+STACKS = {
+    "Trainer": run_trainer,
+    "Lightning": run_lightning,
+    "Accelerate, prepared and then loaded": run_accelerate,
+    "Accelerate, loaded and then prepared": functools.partial(run_accelerate, loads_first=True),
+}
+# The class, and the added options that only the first run is given.
+FORGOTTEN = [
+    ("AdamW", {"master_weights": True, "ema_decay": 0.5, "max_grad_norm": 0.01, "eps_hat": True}),
+    ("AdamW", {"state_bits": 8, "max_grad_value": 0.01}),
+    ("SGD", {}),  # The count that seeds their noise is only in the record.
+    ("Muon", {}),
+]
+# No backend has a part in loading, but a device has.
+on_one_implementation = pytest.mark.parametrize(
+    "impl", [TRITON if CUDA and HAS_TRITON else FOREACH], ids=lambda impl: impl.name
+)
+
+
+def optimizer_maker(impl, kind, **options):
+    def make(params):
+        if kind == "Muon":
+            params = [{"params": [param], "use_muon": param.ndim == 2} for param in params]
+        return impl.make(kind, params, lr=0.01, **options)
+
+    return make
+
+
+@on_one_implementation
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize(("name", "options"), FORGOTTEN, ids=str)
+def test_a_bf16_resume_that_forgets_the_options_goes_on_bit_for_bit(impl, stack, name, options, tmp_path):
+    runs = []
+    for resume, stated in ((False, options), (True, {})):
+        torch.manual_seed(0)
+        runs.append(STACKS[stack](impl, optimizer_maker(impl, name, **stated), tmp_path, resume))
+    whole, resumed = runs
+    assert_same_bits(everything(resumed), everything(whole))
+    assert all(f"{option}={value}" in repr(resumed) for option, value in options.items())
+
+
+@on_one_implementation
+def test_a_run_that_omegaconf_configured_resumes_under_accelerate(impl, tmp_path):
+    omegaconf = (
+        importlib.import_module("omegaconf") if os.environ.get("CI") else pytest.importorskip("omegaconf")
+    )
+    config = omegaconf.OmegaConf.create(
+        "{betas: [0.8, 0.9], eps: 1e-6, state_bits: 8, ema_decay: 0.5, max_grad_norm: 1}"
+    )
+    runs = []
+    for resume, stated in ((False, config), (True, {})):
+        torch.manual_seed(0)
+        runs.append(run_accelerate(impl, optimizer_maker(impl, "AdamW", **stated), tmp_path, resume))
+    whole, resumed = runs
+    assert_same_bits(everything(resumed), everything(whole))
+    assert resumed.param_groups[0]["betas"] == (0.8, 0.9)
