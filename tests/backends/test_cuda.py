@@ -249,6 +249,52 @@ def test_a_step_that_uploads_nothing_still_refills_the_pinned_reserve():
             assert uploads.call_count == allocations.call_count == 0
 
 
+@on_gpu
+@in_any_mode
+def test_grad_norms_are_those_of_the_step_or_replay_that_ran_last(impl, mode):
+    params = [impl.param(4), impl.param(9), impl.param(16, dtype=torch.bfloat16)]
+    optimizer = impl.make("SGD", zip("abc", params), max_grad_norm=1.0)
+    optimizer.grad_scale = torch.ones((), device=impl.device)
+    grads = [torch.ones_like(param) for param in params]
+
+    def step_with(names):
+        for name, param, grad in zip("abc", params, grads):
+            param.grad = grad if name in names else None
+        optimizer.step()
+        # Later work in a graph reuses the memory of the step's temporaries.
+        return [torch.full((size,), -1.0, device=impl.device).sum() for size in (1, 2, 4, 128, 128, 128)]
+
+    step_with("abc")
+    graphs = {names: capture(lambda names=names: step_with(names), mode) for names in ("abc", "b")}
+    assert optimizer.grad_norms() == {"a": 2, "b": 3, "c": 4}
+    for value, names in enumerate(["abc", "b", "ac", "b", "abc"], 2):
+        torch._foreach_zero_(grads)
+        torch._foreach_add_(grads, 2 * value * value)
+        optimizer.grad_scale.fill_(2 * value)
+        if names in graphs:
+            graphs[names].replay()
+        else:
+            step_with(names)
+        expected = {name: value * root for name, root in zip("abc", (2, 3, 4)) if name in names}
+        assert optimizer.grad_norms() == pytest.approx(expected)
+
+
+@on_gpu
+def test_the_warning_about_skipped_steps_does_not_wait_for_the_gpu(impl):
+    param = impl.param(9)
+    param.grad = torch.full_like(param, torch.nan)
+    optimizer = impl.make("SGD", [("broken", param)], skip_nonfinite=True)
+
+    def train():
+        for _ in range(14):
+            with no_synchronising():
+                optimizer.step()
+            torch.cuda.synchronize()
+
+    with pytest.warns(UserWarning, match="NaN gradient: broken"):
+        train()
+
+
 def test_a_capture_leaves_nothing_in_the_graphs_pool():
     params = [TRITON.param(1 << 20)]
     optimizer = TRITON.make("AdamW", params, capturable=True, max_grad_norm=1.0)

@@ -107,7 +107,8 @@ def test_the_norm_spans_dtypes_and_leaves_gradients_alone(impl, kind):
 def test_huge_finite_gradients_are_clipped_and_not_skipped(impl, dtype, value):
     param = impl.full(10_000, 0.0, dtype)
     param.grad = torch.full_like(param, value)
-    optimizer = impl.make("SGD", [param], lr=1.0, max_grad_norm=100.0, skip_nonfinite=True)
+    options = {"max_grad_norm": 100.0, "skip_nonfinite": True, "stochastic_rounding": False}
+    optimizer = impl.make("SGD", [param], lr=1.0, **options)
     optimizer.step()
     assert optimizer.grad_norm.item() == pytest.approx(100 * value, rel=1e-5)
     assert optimizer.skipped_steps == 0

@@ -6,6 +6,7 @@ Each scenario compares with `torch.optim` in one process on the whole batch.
 import copy
 import datetime
 import itertools
+import math
 import sys
 import warnings
 from contextlib import contextmanager, nullcontext
@@ -27,7 +28,15 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import (
+    DeviceMesh,
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    init_device_mesh,
+)
 
 import torch_ext_optim
 
@@ -138,8 +147,10 @@ def fsdp(impl, folder):
         assert all(
             isinstance(v, DTensor) for s in optimizer.state.values() for k, v in s.items() if k != "step"
         )
-        if len(shape) == 1:
-            assert_all_skip_if_one_rank_must(model, optimizer, optimizer, model[0].weight.grad.to_local())
+        exact = [grad.norm().item() for grad in gathered(param.grad for param in model.parameters())]
+        assert list(optimizer.grad_norms().values()) == pytest.approx(exact)
+        assert_all_skip_if_one_rank_must(model, optimizer, optimizer, model[0].weight.grad.to_local())
+        assert [norm == torch.inf for norm in optimizer.grad_norms().values()] == [True, False, False, False]
 
 
 def mixed_placements(impl, folder):
@@ -180,6 +191,76 @@ def mixed_placements(impl, folder):
     optimizer = impl.make("SGD", [lonely], **GUARDED)
     optimizer.step()
     assert optimizer.grad_norm == 2
+    assert list(optimizer.grad_norms().values()) == [2]
+
+
+def meshes_and_shard_groups(impl, folder):
+    """On four ranks. Every gradient is all ones, so a squared norm counts elements."""
+    rank, world = dist.get_rank(), dist.group.WORLD
+    grid = init_device_mesh(impl.device, (2, 2), mesh_dim_names=("outer", "inner"))
+    everyone, first_two, last_two, first_three = (
+        DeviceMesh(impl.device, ranks) for ranks in ([0, 1, 2, 3], [0, 1], [2, 3], [0, 1, 2])
+    )
+    ends = DeviceMesh(impl.device, [0, 3])
+
+    def on(mesh, size, placement=Shard(0)):  # noqa: B008
+        weight, grad = (torch.full((size,), value, device=impl.device) for value in (0.0, 1.0))
+        if mesh is not None:
+            weight, grad = (distribute_tensor(each, mesh, [placement] * mesh.ndim) for each in (weight, grad))
+        param = nn.Parameter(weight)
+        param.grad = grad
+        return f"of {size}", param
+
+    def made(named, **options):
+        return impl.make("SGD", [{"params": named[::-1] if rank % 2 else named}], **GUARDED, **options)
+
+    def assert_counts(elements, named, **options):
+        optimizer = made(named, **options)
+        optimizer.step()
+        assert optimizer.grad_norm.item() ** 2 == pytest.approx(elements, rel=1e-6)
+        assert_same_on_every_rank(optimizer.grad_norm.item())
+        held = [
+            (name, p) for name, p in named if not isinstance(p, DTensor) or p.device_mesh.get_coordinate()
+        ]
+        assert optimizer.grad_norms() == pytest.approx({name: p.numel() ** 0.5 for name, p in held})
+
+    # Smaller meshes count once, whether the other ranks list their tensors, or have slices of their own.
+    assert_counts(9 + 5 + 2, [on(first_three, 9), on(everyone, 5), on(None, 2)])
+    assert_counts(9 + 7 + 5, [on(first_two, 9), on(last_two, 7), on(everyone, 5, Replicate())])
+    assert_counts(9 + 5, [on(everyone, 5), *([on(first_two, 9)] if rank < 2 else [])])
+    assert_counts(9 + 7 + 5 + 3, [on(grid, 9), on(grid["outer"], 7), on(grid["inner"], 5), on(ends, 3)])
+    assert_counts(7 + 5, [on(grid["outer"], 7), on(grid["inner"], 5)])
+    # Experts as plain tensors, beside DTensors on the same ranks.
+    named = [on(everyone, 9), on(everyone, 5, Replicate()), on(first_two, 7), on(None, 2)]
+    assert_counts(9 + 5 + 7 + 4 * 2, named, shard_group=world)
+    # Pipelines: of sharded stages, with a tensor that the first and last share, and with empty stages.
+    stage = [on(grid["inner"], 9 if rank < 2 else 7), on(None, 2)]
+    assert_counts(9 + 7 + 2 * 2, stage, shard_group=grid.get_group("outer"))
+    assert_counts(5 + 4 * 2, [on(None, 2), *([on(ends, 5)] if rank in (0, 3) else [])], shard_group=world)
+    assert_counts(2 * 3, [on(None, 3)] if rank < 2 else [], shard_group=world)
+
+    stages = [on(first_two, 9), on(last_two, 7)]
+    optimizer = made(stages)
+    for _ in range(2):
+        with pytest.raises(
+            RuntimeError, match=f"of {7 if rank < 2 else 9}: this rank is outside.*shard_group"
+        ):
+            optimizer.step()
+    assert not any(param.to_local().any() for _, param in stages)
+    assert_counts(9 + 7, stages, shard_group=world)
+
+    named = [on(first_two, 9), on(everyone, 5)]
+    if rank == 0:
+        named[0][1].grad.to_local()[0] = torch.nan
+    optimizer = made(named)
+    with pytest.warns(UserWarning, match="NaN gradient: of 9" if rank == 0 else "other ranks"):
+        step_again_and_again(optimizer)
+    assert not named[1][1].to_local().any()
+
+
+def step_again_and_again(optimizer):
+    for _ in range(11):
+        optimizer.step()
 
 
 def in_backward(impl, folder):
@@ -400,6 +481,7 @@ def parts_are_refused(impl, folder):
         alone = new_model(impl)
         backward(impl, alone, 0, whole=True)
         assert_close([optimizer.grad_norm], [nn.utils.get_total_norm([p.grad for p in alone.parameters()])])
+        assert math.hypot(*optimizer.grad_norms().values()) == pytest.approx(optimizer.grad_norm.item())
 
     def under_zero(optimizer_class, **options):
         params = [impl.full(1, 0.0), impl.full(1, 0.0)]

@@ -36,7 +36,7 @@ def test_two_ranks_and_resuming_on_one(backend, tmp_path):
 
 def test_two_dimensional_meshes(tmp_path):
     """A backend sees only local shards, whatever the mesh, so one backend will do."""
-    launch("fsdp,mixed_placements", 4, "foreach", tmp_path)
+    launch("fsdp,mixed_placements,meshes_and_shard_groups", 4, "foreach", tmp_path)
 
 
 @needs_cuda

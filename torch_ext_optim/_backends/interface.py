@@ -83,6 +83,17 @@ class Decision(NamedTuple):
     skipped: Tensor  # How many steps have been skipped in all.
 
 
+class Squares(NamedTuple):
+    """A batch's squared gradients, summed in runs. No run crosses from one parameter into the next."""
+
+    sums: Tensor  # One for each run, on the batch's device. The runner's next step may overwrite them.
+    owners: Callable[[], list[int]]  # For each run, its parameter's index in the batch. Holds no tensor.
+
+    def total(self) -> Tensor:
+        # On a CPU, `sum` would split a long table among threads, and its last bits would depend on them.
+        return self.sums.cumsum(0)[-1] if self.sums.is_cpu and len(self.sums) else self.sums.sum()
+
+
 class CompileError(RuntimeError):
     """The kernels for `kind` cannot be built. Parameters of that kind then take another path."""
 
@@ -94,7 +105,7 @@ class CompileError(RuntimeError):
 class Decider(Protocol):
     """A runner whose kernels can get from the gradients to a `Decision` with no tensor op."""
 
-    def decide(self, decision: Decision, scaler: Controls, is_first: bool, is_last: bool) -> None:
+    def decide(self, decision: Decision, scaler: Controls, is_first: bool, is_last: bool) -> Squares:
         """Add this batch's gradients to the norm. The last batch also fills in the rest of `decision`."""
 
 
@@ -109,8 +120,8 @@ class Runner(ABC):
         return []
 
     @abstractmethod
-    def sum_squares(self, operands: Operands) -> Tensor:
-        """The sum of the squared gradients, as a 0-dim tensor on the batch's device."""
+    def sum_squares(self, operands: Operands) -> Squares:
+        """Read each gradient once, for the norm."""
 
     @abstractmethod
     def update(self, operands: Operands, hypers: list[Hyper], controls: Controls) -> None:

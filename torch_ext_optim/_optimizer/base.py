@@ -30,6 +30,7 @@ from . import (
 )
 from .context import Context
 from .core import AVERAGED, IN_BACKWARD, Core, restore_core
+from .grad_norms import norms_by_name
 from .group_keys import check_group, plain_values
 from .in_backward import stepping_in_backward
 from .loading import checkpoint, distributed, wrappers
@@ -154,6 +155,18 @@ class FusedOptimizer(torch.optim.Optimizer):
         norm without clipping, pass `max_grad_norm=math.inf`.
         """
         return self._core.driver.monitor.last_norm(all_params(self))
+
+    def grad_norms(self) -> dict[str, float]:
+        """The last step's gradient norm for each parameter that had a gradient, unscaled and before clipping.
+
+        It needs `max_grad_norm` or `skip_nonfinite`. It reads no gradient again, but waits for the device.
+        With DTensors, or under FSDP1, it sums over the shards, so every rank must call it.
+
+        Example:
+            >>> for name, norm in optimizer.grad_norms().items():
+            ...     print(name, norm)
+        """
+        return norms_by_name(self._context())
 
     @property
     def skipped_steps(self) -> int:

@@ -7,7 +7,7 @@ from operator import attrgetter
 from .._backends.interface import MakeRunner, Operands
 from .._state.slots import GRAD
 from .._tensors.overlap import overlapping_runs
-from .._tensors.sharding import Sharding
+from .._tensors.rank_sum import RankSum
 from .._tensors.unwrap import unwraps_to_view
 from .batch import Batch
 from .inspection import Verdict
@@ -40,7 +40,7 @@ class Plan:
                 self.exchanges += sorted(matrix_round.exchanges.items())
             if elementwise := [batch for batch in batches if not batch.passes]:
                 self.rounds.append(ElementwiseRound(elementwise))
-        self.shardings: list[Sharding | None] = []  # The gradient norm is summed over these shardings.
+        self.rank_sum: RankSum | None = None  # Set if the gradient norm spans ranks.
         self.devices = {batch.kind.device for batch in self.batches}
         self.deciders = [decider for batch in self.batches for decider in batch.runner.deciders()]
         self._grads_are_disjoint: bool | None = None

@@ -11,7 +11,7 @@ from .._options import Options
 from .._rules.base import Hyper, Rule, TensorMismatch
 from .._state.slots import State
 from .._tensors.overlap import assign_waves
-from .._tensors.sharding import shardings_among
+from .._tensors.rank_sum import rank_sum_for
 from .batch import Batch
 from .inspection import Growth, Inspector, Verdict
 from .plan import Plan
@@ -99,7 +99,7 @@ class Planner:
             plan, operands = _assemble(request, verdicts, groups, assign_waves(len(verdicts), clashes))
         if self._options.needs_norm:
             # From all parameters, so that every rank joins the same collectives whatever gradients it has.
-            plan.shardings = shardings_among(request.all_params)
+            plan.rank_sum = rank_sum_for(request.all_params, self._options.shard_group)
         return Work(plan, operands, hypers, growing, first_steps)
 
     def _forget_other_rules(self, rules: set[Rule]) -> None:

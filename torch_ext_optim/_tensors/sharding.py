@@ -1,31 +1,29 @@
 """Tensors whose elements are spread over ranks."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .unwrap import dtensor_class, is_dtensor
+from .unwrap import is_dtensor
 
 _ARE_PLAIN = frozenset([Tensor]).issuperset
 
 
 class Sharding(NamedTuple):
     mesh: Any
-    dims: tuple[int, ...]  # The mesh dimensions along which ranks hold different elements.
+    copies: int  # How many of the mesh's ranks hold each element.
 
 
 def sharding_of(param: Any) -> Sharding | None:
     if not is_dtensor(param):
         return None
-    dims = tuple(dim for dim, placement in enumerate(param.placements) if not placement.is_replicate())
-    return Sharding(param.device_mesh, dims) if dims else None
-
-
-def shardings_among(params: list[Tensor]) -> list[Sharding | None]:
-    return list(dict.fromkeys(map(sharding_of, params))) if dtensor_class() else []
+    mesh = param.device_mesh
+    replicas = (ranks for placement, ranks in zip(param.placements, mesh.shape) if placement.is_replicate())
+    return Sharding(mesh, math.prod(replicas))
 
 
 def first_element(param: Any) -> int:
@@ -53,17 +51,12 @@ def misplaced_grads(params: list[Any], grads: list[Any]) -> list[int]:
     ]
 
 
-def sum_over_shards(value: Tensor, sharding: Sharding | None) -> Tensor:
-    if sharding is None or sharding.mesh.get_coordinate() is None:
-        return value
-    for dim in sharding.dims:
-        value = sum_over_group(value, sharding.mesh.get_group(dim))
-    return value
-
-
-def sum_over_group(value: Tensor, group: Any) -> Tensor:
-    total = value.to(reducing_device(value.device, group), copy=True)
-    dist.all_reduce(total, group=group)
+def sum_over_groups(value: Tensor, groups: Iterable[Any]) -> Tensor:
+    """The sum over each process group in turn. It may overwrite `value`."""
+    total = value
+    for group in groups:
+        total = total.to(reducing_device(total.device, group))
+        dist.all_reduce(total, group=group)
     return total.to(value.device)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from ..interface import (
     Members,
     Operands,
     Runner,
+    Squares,
 )
 from .kernels import OWNERS_BLOCK, PREPARE_BLOCK, Grid, Kernels
 from .packing import Hypers, Rows, bits_of
@@ -42,6 +44,7 @@ class TableRunner(Runner):
         self._coefficients = launcher.table(tensors * COEFFICIENT_WIDTH, kind.arithmetic)
         if norm_block:
             self._sums = launcher.table(rows.norm_blocks, torch.float64)
+            self._squares = Squares(self._sums, partial(_block_owners, members, norm_block))
         self._update_launches = _launches(rows.blocks, kernels.update_grid)
         # What was last uploaded, so that a step uploads only what has changed.
         self._written: dict[str, list[int]] | None = None
@@ -63,21 +66,20 @@ class TableRunner(Runner):
             launcher.upload(self._inputs, array("q", grads).tobytes() + packed_hypers)
             self._grads, self._packed_hypers = grads, packed_hypers
 
-    def sum_squares(self, operands: Operands) -> Tensor:
+    def sum_squares(self, operands: Operands) -> Squares:
         self._sum_blocks()
-        # On a CPU, `sum` would split a long table among threads, and its last bits would depend on them.
-        on_one_thread = self._device.type == "cpu" and len(self._sums)
-        return self._sums.cumsum(0)[-1] if on_one_thread else self._sums.sum()
+        return self._squares
 
     def deciders(self) -> list[Decider]:
         return [self]
 
-    def decide(self, decision: Decision, scaler: Controls, is_first: bool, is_last: bool) -> None:
+    def decide(self, decision: Decision, scaler: Controls, is_first: bool, is_last: bool) -> Squares:
         self._sum_blocks()
         place = self._host_rows.norm_blocks, int(is_first), int(is_last)
         scaling = _address(scaler.unscale), _address(scaler.skip)
         max_norm = bits_of(self._options.max_grad_norm or 0.0)
         self._launcher.launch(self._kernels.decide, 1, self._sums, *decision, *place, *scaling, max_norm)
+        return self._squares
 
     def update(self, operands: Operands, hypers: list[Hyper], controls: Controls) -> None:
         launch, programs = self._launcher.launch, -(-self._tensors // PREPARE_BLOCK)
@@ -111,6 +113,10 @@ class TableRunner(Runner):
         if value is None or (value.dtype is dtype and value.device == self._device):
             return value
         return value.to(self._device, dtype, non_blocking=self._device.type != "cpu")
+
+
+def _block_owners(members: Members, block: int) -> list[int]:
+    return [index for index, form in enumerate(members.forms) for _ in range(0, form.size, block)]
 
 
 def _address(value: Tensor | None) -> int:

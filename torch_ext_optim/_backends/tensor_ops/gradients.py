@@ -1,21 +1,15 @@
-"""Measure, unscale, clip and rewrite gradients."""
+"""Unscale, clip and rewrite gradients."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._rules.base import Inputs, ListOps, Scalar, Tensors, is_zero
-from ..._state.slots import GRAD
-from ..._tensors.dtypes import arithmetic_dtype, at_least_fp32, widest_dtype
-from ..._tensors.memory_layout import Form, without_repeats
+from ..._tensors.dtypes import at_least_fp32, widest_dtype
+from ..._tensors.memory_layout import without_repeats
 from ..._torch_private import is_zero_tensor
-from ..interface import BatchKind, Controls
-from .blocks import blocks
-from .scratch import Pool, Scratch
-
-_ROW = 1 << 12  # Elements that one thread sums.
+from ..interface import Controls
 
 
 class Conditioning(NamedTuple):
@@ -53,40 +47,6 @@ def clamped_after_decay(inputs: Inputs, greatest: float) -> Inputs:
     clamped = Conditioning(None, greatest).applied(grads)
     torch._foreach_add_(clamped, torch._foreach_sub(grads, grads))
     return inputs._replace(grads=clamped, hyper=hyper)
-
-
-def sum_squares(
-    grads: Tensors, forms: Sequence[Form], kind: BatchKind, limit: int | None, pool: Pool | None
-) -> Tensor:
-    widest = widest_dtype(kind.device)
-    if kind.device.type == "cuda" and not kind.has_wrappers:  # Its norm kernel widens as it reads.
-        return torch.stack(torch._foreach_norm(grads, 2, widest)).square().sum()
-
-    def summed_as(dtype: torch.dtype) -> Tensor:
-        norms = []
-        for block in blocks({GRAD: grads}, forms, limit):
-            own = block.operands[GRAD]
-            norms += _row_norms(Scratch(own, block.forms, pool).load(GRAD, own, dtype).whole.reshape(-1))
-        values = torch.cat(norms).to(widest)
-        while values.numel() > _ROW:
-            values = torch.cat(_row_norms(values))
-        return values.square().sum()
-
-    if kind.device.type != "cpu" or kind.intercepted:
-        return summed_as(widest)
-    total = summed_as(arithmetic_dtype(grads[0].dtype))
-    # Finite gradients can overflow fp32 when squared, and must not pass for infinite ones.
-    return summed_as(widest) if total.isinf() else total
-
-
-def _row_norms(values: Tensor) -> Tensors:
-    """The norm of each run of `_ROW` values. `torch.dot`'s bits depend on threads and alignment."""
-    rows, rest = divmod(values.numel(), _ROW)
-    if not rows:
-        return [torch.linalg.vector_norm(values, keepdim=True)]
-    if not rest:
-        return [torch.linalg.vector_norm(values.view(rows, _ROW), dim=1)]
-    return _row_norms(values[:-rest]) + _row_norms(values[-rest:])
 
 
 def write_grads(grads: Tensors, controls: Controls) -> None:

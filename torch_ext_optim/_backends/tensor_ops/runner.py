@@ -5,7 +5,7 @@ only bounds the temporaries.
 """
 
 from collections.abc import Iterable
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -20,13 +20,14 @@ from ..._tensors.dtypes import widest_dtype
 from ..._tensors.memory_layout import form_of
 from ..._torch_private import flattened
 from ...triton_kernels.layout import INDEX_STRIDE
-from ..interface import BatchKind, Controls, MakeRunner, Members, Operands, Runner
+from ..interface import BatchKind, Controls, MakeRunner, Members, Operands, Runner, Squares
 from . import sparse
 from .aten import SinglePass
 from .blocks import Block, blocks
 from .cohorts import Cohort, Steps, cohorts
-from .gradients import Conditioning, clamped_after_decay, sum_squares, write_grads
+from .gradients import Conditioning, clamped_after_decay, write_grads
 from .scratch import Buffers, Pool, Scratch, copy_all
+from .squares import SquareSummer
 from .working_copies import WorkingCopies
 
 CPU_BLOCK = 1 << 19  # Elements.
@@ -72,12 +73,15 @@ class TensorOpsRunner(Runner):
         uses_pool = self._on_cpu and kind.addressable and not kind.intercepted and kind.path != "sparse"
         self._pool = Pool(buffers, {}) if uses_pool else None
 
-    def sum_squares(self, operands: Operands) -> Tensor:
-        grads, forms = operands[GRAD], self._members.forms
-        if self._kind.path == "sparse":
-            grads = [grad.values() for grad in grads]
-            forms = list(map(form_of, grads))
-        return sum_squares(grads, forms, self._kind, self._limit, self._pool)
+    def sum_squares(self, operands: Operands) -> Squares:
+        if self._kind.path != "sparse":
+            return self._dense_summer.sum(operands[GRAD])
+        values = [grad.values() for grad in operands[GRAD]]  # Their sizes change from step to step.
+        return SquareSummer(list(map(form_of, values)), self._kind, self._limit, self._pool).sum(values)
+
+    @cached_property
+    def _dense_summer(self) -> SquareSummer:
+        return SquareSummer(self._members.forms, self._kind, self._limit, self._pool)
 
     def update(self, operands: Operands, hypers: list[Hyper], controls: Controls) -> None:
         if controls.skip is not None and self._kind.host_reads_counts:
