@@ -128,6 +128,12 @@ def is_sharded_by_fsdp1(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False)
 
 
+def is_whole_flat_parameter(param: Any) -> bool:
+    """Whether this is a `FlatParameter` that FSDP1 only replicates. With one element, sizes cannot tell."""
+    whole = getattr(param, "_unpadded_unsharded_size", None)
+    return whole is not None and whole.numel() > 1 and whole == getattr(param, "_sharded_size", None)
+
+
 def is_called_by_zero_redundancy() -> bool:
     """`ZeroRedundancyOptimizer` leaves no mark on the optimizer that it builds, or on its parameters.
 

@@ -474,14 +474,23 @@ def parts_are_refused(impl, folder):
         if strategy is ShardingStrategy.FULL_SHARD:
             assert_refused_every_time(optimizer, r"max_grad_norm=0.5 would see only .* FSDP1.*shard_group")
             optimizer.shard_group = model.process_group
-        elif not use_orig_params:  # Then nothing shows that the flat parameter is whole.
-            assert_refused_every_time(optimizer, "new_subgroups")
-            optimizer.shard_group = dist.new_subgroups(1)[0]
+        else:
+            summing = impl.make("SGD", model.parameters(), **clipping, shard_group=model.process_group)
+            assert_refused_every_time(summing, "Leave shard_group out")
         optimizer.step()
         alone = new_model(impl)
         backward(impl, alone, 0, whole=True)
         assert_close([optimizer.grad_norm], [nn.utils.get_total_norm([p.grad for p in alone.parameters()])])
         assert math.hypot(*optimizer.grad_norms().values()) == pytest.approx(optimizer.grad_norm.item())
+
+    # Nothing shows that a unit of vectors is whole.
+    norm = fsdp1(impl, nn.LayerNorm(2), sharding_strategy=ShardingStrategy.NO_SHARD, use_orig_params=True)
+    norm(torch.ones(2, device=impl.device)).sum().backward()
+    optimizer = impl.make("SGD", norm.parameters(), **clipping)
+    assert_refused_every_time(optimizer, "new_subgroups")
+    optimizer.shard_group = dist.new_subgroups(1)[0]
+    optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx(2**0.5)
 
     def under_zero(optimizer_class, **options):
         params = [impl.full(1, 0.0), impl.full(1, 0.0)]

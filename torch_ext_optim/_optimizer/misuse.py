@@ -1,13 +1,11 @@
 """Notice when the model, or a wrapper around the optimizer, keeps an option from doing its job."""
 
-from collections import defaultdict
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._step.request import NO_SCALING, Scaling
-from .._torch_private import flat_sharding_library, is_sharded_by_fsdp1
+from .._torch_private import flat_sharding_library, is_sharded_by_fsdp1, is_whole_flat_parameter
 from .context import Context
 from .requests import all_params
 
@@ -47,6 +45,7 @@ def check_options_can_act(context: Context) -> None:
     is_muon = context.family == "Muon"  # Its step refuses flat shards, whatever the options.
     if context.options.needs_norm:
         _refuse_partial_norm(context, is_muon)
+        _refuse_sum_over_fsdp1_copies(context)
     if in_process_group() and not is_muon:
         _refuse_what_fsdp1_cannot_save(context)
     _warn_if_weight_format_is_unused(context)
@@ -105,10 +104,25 @@ def _fsdp1_unit(param: Tensor) -> int:
 
 def _has_fsdp1_shards(params: list[Tensor]) -> bool:
     """FSDP1's shards are flat. So a unit in which some parameter has kept its shape is only replicated."""
-    dims_by_unit = defaultdict(set)
-    for param in filter(is_sharded_by_fsdp1, params):
-        dims_by_unit[_fsdp1_unit(param)].add(param.dim())
-    return {1} in dims_by_unit.values()
+    marked = list(filter(is_sharded_by_fsdp1, params))
+    whole = {_fsdp1_unit(param) for param in marked if param.dim() != 1 or is_whole_flat_parameter(param)}
+    return any(_fsdp1_unit(param) not in whole for param in marked)
+
+
+def _refuse_sum_over_fsdp1_copies(context: Context) -> None:
+    """With `ShardingStrategy.NO_SHARD`, `model.process_group` is no group of shards."""
+    params, shard_group = all_params(context.optimizer), context.options.shard_group
+    if (
+        shard_group is None
+        or not 1 < shard_group.size() == dist.get_world_size()
+        or context.core.given.under_zero
+    ):
+        return
+    if params and all(map(is_sharded_by_fsdp1, params)) and not _has_fsdp1_shards(params):
+        raise RuntimeError(
+            "Cannot step: FSDP1 only replicates this model, so shard_group would count each gradient once "
+            "for each rank. Leave shard_group out."
+        )
 
 
 def _warn_if_weight_format_is_unused(context: Context) -> None:
