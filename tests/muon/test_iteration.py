@@ -10,7 +10,7 @@ import pytest
 import torch
 from support import CUDA
 from support.internals import arithmetic as arithmetics
-from support.internals import error_bound, products
+from support.internals import error_bound, newton_schulz, products
 
 import torch_ext_optim
 
@@ -168,6 +168,12 @@ def test_on_distilgpt2s_gradients_it_is_closer_to_fp64_than_torchs(arithmetic, r
     theirs = [torchs_error for _, _, torchs_error in real_gradients]
     print(f"ours {min(ours):.2%} to {max(ours):.2%}, torch's {min(theirs):.2%} to {max(theirs):.2%}")
     assert sum(ours) < sum(theirs)
+    sent = [grad.to(DEVICE, BF16) for grad, _, _ in real_gradients]  # As ranks exchange them.
+    for matrix in sent:
+        newton_schulz.orthogonalise_(matrix, tuple(QUINTIC), 1e-7)
+    ours = [error(matrix.cpu().double(), want) for matrix, (_, want, _) in zip(sent, real_gradients)]
+    print(f"ours through bf16 {min(ours):.2%} to {max(ours):.2%}")
+    assert sum(ours) < 1.05 * sum(theirs)  # In bf16, the arithmetic is then the same as torch's.
 
 
 def hard_gradients(rng, count, short_side, long_side):

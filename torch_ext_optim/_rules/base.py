@@ -50,6 +50,7 @@ class Rule(ABC):
     kernel: ClassVar[str]  # The module with the same formula in Triton.
     c_file: ClassVar[str | None] = None  # The same formula in C, if there is one. See `_backends/native/c/`.
     sparse_refusal: ClassVar[str | None] = None
+    ranks_must_agree: ClassVar[bool] = False  # Whether ranks compare each step before they take it.
     state_keys: ClassVar[tuple[str, ...]]  # The state keys of all its variants.
     # The group keys that a checkpoint may lack, as torch's old ones do. The optimizer then keeps its own.
     optional_in_checkpoints: ClassVar[tuple[str, ...]] = ()

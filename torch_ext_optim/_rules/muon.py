@@ -34,6 +34,7 @@ class MuonRule(Rule):
     sparse_refusal = "Muon does not support sparse gradients"
     states = state_keys = ("momentum_buffer",)
     layout_keys = ("flatten", "transposed", "split_sizes")
+    ranks_must_agree = True
     recipe: Recipe
 
     def __init__(self, recipe: Recipe) -> None:
@@ -64,6 +65,8 @@ class MuonRule(Rule):
 
 
 class _AdamWBesideMuon(adam.AdamRule):
+    ranks_must_agree = True  # On another rank, the same group might use Muon.
+
     def check_state(self, held: Collection[str]) -> None:
         """Adam would carry the momentum along unread, into checkpoints that it then refuses to load."""
         if "momentum_buffer" in held:
@@ -75,11 +78,6 @@ class _AdamWBesideMuon(adam.AdamRule):
 
 
 _ADAMW_VARIANTS = {amsgrad: _AdamWBesideMuon(amsgrad, eps_hat=False) for amsgrad in (False, True)}
-
-
-def ranks_must_agree(rule: Rule) -> bool:
-    """True of all of a `Muon`'s rules, since a group might use AdamW on one rank and Muon on another."""
-    return rule.recipe is not None or type(rule) is _AdamWBesideMuon
 
 
 def refuse_flat_shard(param: Tensor) -> None:

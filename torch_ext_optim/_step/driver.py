@@ -14,7 +14,6 @@ from .._backends.tensor_ops.gradients import write_any_grads
 from .._options import Options
 from .._routing import Route
 from .._rules.base import TensorMismatch
-from .._rules.muon import ranks_must_agree
 from .._state.masters import full_weight, master_to_take_over
 from .._state.slots import UPDATE, WEIGHT
 from .._tensors.memory_layout import is_addressable
@@ -61,8 +60,8 @@ class Driver:
 
         with torch.set_grad_enabled(False), without_autocast():
             misplaced = misplaced_grads(given.params, given.grads)
-            # All of an optimizer's rules answer alike, and a call may have none.
-            must_agree = any(ranks_must_agree(setup.rule) for setup in given.groups.setups[:1])
+            setups = given.groups.setups
+            must_agree = setups and setups[0].rule.ranks_must_agree  # All an optimizer's rules say the same.
             try:
                 if must_agree:
                     self._agreement.refuse_flat_shards(given)
