@@ -55,7 +55,7 @@ def our_muon(model: nn.Module, lr: float) -> list[Optimizer]:
 
 def our_muon_in_six_bytes(model: nn.Module, lr: float) -> list[Optimizer]:
     groups = torch_ext_optim.muon_groups(model, adamw={**ADAMW, "state_bits": 8})
-    return [torch_ext_optim.Muon(groups, lr, stochastic_rounding=True, **MUON)]
+    return [torch_ext_optim.Muon(groups, lr, **MUON)]
 
 
 # The weights' dtype, what makes the optimizers, and the line's style.

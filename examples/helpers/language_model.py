@@ -15,7 +15,7 @@ MEMORY_MODES: dict[int, dict] = {
     14: {"master_weights": True},
     10: {"master_weights": True, "state_bits": 16},
     8: {"master_weights": True, "state_bits": 8},
-    6: {"stochastic_rounding": True, "state_bits": 8},
+    6: {"state_bits": 8},
 }
 
 

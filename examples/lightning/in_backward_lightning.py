@@ -29,7 +29,7 @@ class OrdinaryModule(lightning.LightningModule):
         return (self.model(points) - points.sin()).float().square().mean()
 
     def configure_optimizers(self):
-        optimizer = torch_ext_optim.AdamW(self.parameters(), lr=3e-4, stochastic_rounding=True, state_bits=8)
+        optimizer = torch_ext_optim.AdamW(self.parameters(), lr=3e-4, state_bits=8)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 

@@ -49,7 +49,7 @@ def new_trainer(trainer_class, folder, width=512, **settings):
         **{"max_grad_norm": 0, **settings},  # Trainer clips at 1.0 unless told otherwise.
     )
     _, hyperparameters = transformers.Trainer.get_optimizer_cls_and_kwargs(args)
-    options = {**hyperparameters, "stochastic_rounding": True, "state_bits": 8}
+    options = {**hyperparameters, "state_bits": 8}
     # Rows this short keep a CPU's bf16 arithmetic quick.
     rows = [{"input_ids": row, "labels": row} for row in batch(0, size=64)[:, :4].cpu()]
     return trainer_class(

@@ -27,9 +27,7 @@ class TrainerWith32BitEmbeddings(Trainer):
             if in_32_bits := [param for param in group["params"] if param in embeddings]:
                 groups.append({**group, "params": in_32_bits, "state_bits": 32})
         _, hyperparameters = self.get_optimizer_cls_and_kwargs(self.args)
-        self.optimizer = torch_ext_optim.AdamW(
-            groups, **hyperparameters, stochastic_rounding=True, state_bits=8
-        )
+        self.optimizer = torch_ext_optim.AdamW(groups, **hyperparameters, state_bits=8)
         return self.optimizer
 
 
