@@ -23,7 +23,7 @@ def _read(group: Group, notes: list[str]) -> Group:
     if "error_bits" in group.state_keys:
         notes.append(
             "error_bits, the weights' low bits, are dropped. To keep them, use master_weights=True and "
-            "pass the weights from FlashOptim's get_fp32_model_state_dict() to set_master_weights()."
+            "pass FlashOptim's get_fp32_model_state_dict() and the model to set_master_weights()."
         )
     if "betas" not in group.options:
         return _read_sgd(group, notes)

@@ -41,7 +41,7 @@ class Gaps(NamedTuple):
 
 
 def stand_ins_among(groups: list[Group], ambiguous_keys: Collection[str]) -> dict[Any, dict[str, float]]:
-    stand_ins = {}
+    stand_ins: dict[Any, dict[str, float]] = {}
     for options, _ in groups:
         if values := {key: options[key] for key in ambiguous_keys if options[key]}:
             stand_ins |= dict.fromkeys(options["params"], values)
