@@ -7,7 +7,7 @@ scenarios do so for DTensor's and FSDP's.
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -57,9 +57,13 @@ class OpObserver(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def without_mode(mode: TorchDispatchMode | None) -> AbstractContextManager[Any]:
-    """Set this dispatch mode aside, if it is the innermost."""
-    return _pop_mode_temporarily() if mode and _get_current_dispatch_mode() is mode else nullcontext()
+@contextmanager
+def without_observers() -> Iterator[None]:
+    """Set aside the innermost dispatch modes, as far as they are `OpObserver`s."""
+    with ExitStack() as stack:
+        while isinstance(_get_current_dispatch_mode(), OpObserver):
+            stack.enter_context(_pop_mode_temporarily())
+        yield
 
 
 def is_in_backward() -> bool:

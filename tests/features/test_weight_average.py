@@ -330,3 +330,15 @@ def test_setting_the_averages_changes_nothing_else(impl, kind, options, earlier_
         results.append(optimizer.get_master_weights())
     assert_same_bits(*results)
     assert_same_bits(optimizer.get_averaged_weights(), averages)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("wrap", [lambda layer: None, lambda layer: torch.jit.trace(layer, torch.ones(4))])
+def test_the_block_works_in_inference_mode_and_on_torchscript(wrap):
+    layer, optimizer = trained_layer(torch.float32)
+    model, averages = wrap(layer), optimizer.get_averaged_weights()
+    with torch.inference_mode(), optimizer.averaged_weights(model):
+        kept = (model or layer).state_dict()
+    layer(torch.ones(4, requires_grad=True)).sum().backward()
+    optimizer.step()
+    assert_same_bits(list(kept.values()), averages)

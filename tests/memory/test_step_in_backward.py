@@ -420,16 +420,16 @@ def test_harmless_reads_pass():
         assert (first + weight).unique().tolist() == [1.5]
 
 
-def test_the_watched_block_takes_the_same_paths_and_only_the_first_is_watched(impl):
-    param, intercepted = impl.full(200, 1.0), []
-    optimizer = impl.make("AdamW", [param])
+def test_only_the_first_block_is_watched_and_it_takes_the_usual_paths(impl):
+    params, intercepted = [impl.full(200, 1.0), impl.full(200, 1.0)], []
+    first, second = (impl.make("AdamW", [param]) for param in params)
     with internals.calls_of(internals.planner.Planner, "build") as plans:
         for _ in range(2):
-            with optimizer.step_in_backward():
+            with first.step_in_backward(), second.step_in_backward():
                 intercepted.append(internals.torch_private.ops_are_intercepted())
-                param.sum().backward()
+                sum(params).sum().backward()
     assert intercepted == [True, False]
-    assert plans.call_count == 2  # For the bucket and the empty rest. No intercepted step keeps its plan.
+    assert plans.call_count == 4  # For each bucket and each empty rest. An intercepted step keeps no plan.
 
 
 @pytest.mark.slow

@@ -64,10 +64,10 @@ def test_an_observer_sees_backward_unless_it_is_set_aside():
             seen.append((name, is_view, len(torch_private.tensors_in(args)), torch_private.is_in_backward()))
 
     leaf = torch.ones((), requires_grad=True)
-    with Observer() as observer:
+    with Observer(), Observer():
         leaf.detach()
         leaf.sin().backward()
-        with torch_private.without_mode(observer):
+        with torch_private.without_observers():
             assert not torch_private.ops_are_intercepted()
     assert {("aten::detach", True, 1, False), ("aten::mul", False, 2, True)} <= set(seen)
 

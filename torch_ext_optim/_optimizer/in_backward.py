@@ -16,7 +16,7 @@ from .._matrices.spread import spread_of_param
 from .._step.request import Groups
 from .._tensors.overlap import overlapping_runs
 from .._tensors.unwrap import is_dtensor, local
-from .._torch_private import add_gradient_hook, as_one_step, disable_dynamo, gradient_hooks, without_mode
+from .._torch_private import add_gradient_hook, as_one_step, disable_dynamo, gradient_hooks, without_observers
 from . import misuse, stepping
 from .backward_checks import (
     EditDetector,
@@ -68,7 +68,7 @@ class Buckets:
         self._group_ends = list(accumulate(len(group["params"]) for group in context.optimizer.param_groups))
         distinct = list({id(param): param for param in self._params if not is_lazy(param)}.values())
         self.trained = [param for param in distinct if param.requires_grad and param.is_leaf]
-        self._late = _ids_that_must_wait(context, distinct)
+        self._must_wait = _ids_that_must_wait(context, distinct)
         # A gradient is ready only on the stream that made it, so each stream fills a bucket of its own.
         # A bucket is a list of parameters, with the bytes that their gradients count for.
         self._buckets: dict[Hashable, tuple[list[Tensor], int]] = {}
@@ -85,16 +85,16 @@ class Buckets:
     @disable_dynamo
     def __call__(self, param: Tensor) -> None:
         grad = param.grad
-        if grad is None or id(param) in self._late:
+        if grad is None or id(param) in self._must_wait:
             return
-        with self._lock, without_mode(self.late_reads):  # Under a dispatch mode, a step takes no kernel.
+        with self._lock:
             self._refuse_second_step(param)
             self._read_groups()
             self._edits.watch(param, grad)
             size = grad.numel() * grad.itemsize  # A DTensor's whole size, so that all ranks cut alike.
             if not self._has_witness and size < BUCKET_BYTES // 16:
-                # One small gradient waits for the end. If every gradient were gone by then,
-                # code that clips them all would find nothing to change, and we could not notice it.
+                # One small gradient waits for the end. If every gradient were gone by then, code that clips
+                # them all would find nothing to change, and we could not notice it.
                 self._has_witness = True
                 return
             stream = _producing_stream(param)
@@ -134,7 +134,7 @@ class Buckets:
     def _read_groups(self) -> Groups:
         if self._groups is None:
             try:
-                with self._context.core.driver.lock:
+                with self._context.core.driver.lock, without_observers():
                     self._groups = stepping.begin(self._context)
             except Exception:
                 stepping.announce_refusal(self._context)
@@ -159,7 +159,8 @@ class Buckets:
     def _step(self, params: list[Tensor]) -> None:
         context = self._context
         positions = tuple(sorted({position for param in params for position in self._positions[id(param)]}))
-        with context.core.driver.lock:
+        # Under a dispatch mode, a step would take no kernel. Two optimizers may each have one in force.
+        with context.core.driver.lock, without_observers():
             request = make_request(context.optimizer, self._read_groups(), self._params, positions)
             # `zero_grads` must not act, since a gradient may be a view of one that backward still needs.
             context.core.driver.step(request, keep_grads=True)

@@ -2,8 +2,9 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -42,43 +43,39 @@ def by_name(
     return entries
 
 
-def match(context: Context, weights: Weights, model: nn.Module | None) -> tuple[dict[int, Tensor], Any]:
-    """The checked weights by their parameters' ids, and the rest of a state dict, or None for a list."""
-    if isinstance(weights, Mapping) != (model is not None):
-        raise TypeError("Pass either a state dict and its model, or only a list in the param groups' order")
+class Matched(NamedTuple):
+    by_param_id: dict[int, Tensor]
+    rest: dict[str, Any]  # A state dict's buffers, and the parameters that the optimizer does not hold.
+
+
+def match(context: Context, weights: Weights, model: nn.Module | None) -> Matched:
+    """Raises unless every weight fits."""
     if isinstance(weights, Mapping) and model is not None:
-        return _match_names(context, weights, model)
+        return _match_by_name(context, weights, model)
+    if isinstance(weights, Mapping) or model is not None:
+        raise TypeError("Pass either a state dict and its model, or only a list in the param groups' order")
     params, given = all_params(context.optimizer), list(weights)
     if len(given) != len(params):
         raise ValueError(f"Got {len(given)} weights for {len(params)} parameters")
     for name, param, weight in zip(param_names(context.optimizer), params, given):
         _check(name, weight, param)
     _refuse_swaps(context, params, given)
-    return dict(zip(map(id, params), given)), None
+    return Matched(dict(zip(map(id, params), given)), {})
 
 
-def _match_names(
-    context: Context, weights: Mapping[str, Any], model: nn.Module
-) -> tuple[dict[int, Tensor], Any]:
+def _match_by_name(context: Context, weights: Mapping[str, Any], model: nn.Module) -> Matched:
     entries, ours = _entries_of(context, model), set(map(id, all_params(context.optimizer)))
-    if missing := entries.keys() - weights.keys():
-        extra = weights.keys() - entries.keys()
-        raise ValueError(
-            f"The state dict lacks {min(missing)!r}" + (f", and has {min(extra)!r}" if extra else "")
-        )
-    if extra := weights.keys() - entries.keys():
-        raise ValueError(f"The state dict has {min(extra)!r}, which the model's lacks")
-    by_id = {}
-    for name, entry in list(
-        entries.items()
-    ):  # `entries` becomes the rest, and so keeps the modules' versions.
+    missing, extra = entries.keys() - weights.keys(), weights.keys() - entries.keys()
+    if faults := [f"{verb} {min(keys)!r}" for verb, keys in (("lacks", missing), ("has", extra)) if keys]:
+        raise ValueError(f"The state dict does not fit the model's: it {' and '.join(faults)}")
+    matched = Matched({}, copy.copy(entries))  # The copy keeps the modules' versions, which loading reads.
+    for name, entry in entries.items():
         if isinstance(entry, Tensor) and not name.endswith("_extra_state"):
             _check(name, weights[name], entry, placed_alike=id(entry) in ours)
+        matched.rest[name] = weights[name]
         if id(entry) in ours:
-            by_id[id(entries.pop(name))] = weights[name]
-        else:
-            entries[name] = weights[name]
-    return by_id, entries
+            matched.by_param_id[id(entry)] = matched.rest.pop(name)
+    return matched
 
 
 def _entries_of(context: Context, model: nn.Module) -> dict[str, Any]:
@@ -108,27 +105,30 @@ def _check(name: str, weight: Any, like: Tensor, placed_alike: bool = True) -> N
 def _refuse_swaps(context: Context, params: list[Tensor], weights: list[Tensor]) -> None:
     """A list in the model's order passes the check of shapes if it only swaps weights of one shape.
 
-    The sign is a weight that rounds to another parameter's present value, while that parameter gets a third
-    one's value too. So copying one layer into another passes, and so does setting new values.
+    The sign is a weight that rounds to another parameter's present value, while that parameter gets yet
+    another's value too. So copying one layer into another passes, and so does setting new values.
     """
-
-    def mark(tensor: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
-        return tensor.shape, dtype, *sample_of(local(tensor)).to(dtype).tolist()
-
-    shapes, dtypes = Counter(param.shape for param in params), {param.dtype for param in params}
-    pairs = [(param, weight) for param, weight in zip(params, weights) if shapes[param.shape] > 1]
-    changed = [pair for pair in pairs if mark(pair[1], pair[0].dtype) != mark(pair[0], pair[0].dtype)]
-    owners = {mark(param, param.dtype): param for param, _ in changed}
-    sources = {
-        id(param): (param, owners[key])
-        for param, weight in changed
-        for key in (mark(weight, dtype) for dtype in dtypes if dtype.is_complex == weight.is_complex())
-        if key in owners
-    }
-    for param, source in sources.values():
-        if id(source) in sources:
+    shapes = Counter(param.shape for param in params)
+    changed = [
+        (param, weight)
+        for param, weight in zip(params, weights)
+        if shapes[param.shape] > 1 and _fingerprint(weight, param.dtype) != _fingerprint(param, param.dtype)
+    ]
+    owners = {_fingerprint(param, param.dtype): param for param, _ in changed}
+    dtypes = {param.dtype for param, _ in changed}
+    sources: dict[Tensor, Tensor] = {}  # For a parameter, the one whose value it would get.
+    for (param, weight), dtype in product(changed, dtypes):
+        if dtype.is_complex == weight.is_complex() and (key := _fingerprint(weight, dtype)) in owners:
+            sources[param] = owners[key]
+    for param, source in sources.items():
+        if source in sources:
             raise ValueError(
                 f"The weight for {name_of(context.optimizer, param)} is the value of "
                 f"{name_of(context.optimizer, source)}, so the list is not in the param groups' order. Pass "
                 "a state dict and its model instead"
             )
+
+
+def _fingerprint(tensor: Tensor, dtype: torch.dtype) -> Hashable:
+    """The same for tensors that are equal once they are rounded to `dtype`."""
+    return tensor.shape, dtype, *sample_of(local(tensor)).to(dtype).tolist()

@@ -97,7 +97,8 @@ class SubclassWatch:
 
 def _sample_weights(optimizer: Optimizer) -> list[torch.Tensor]:
     """Version counters would miss an update through `.data`."""
-    return [sample_of(local(param)).nan_to_num() for param in all_params(optimizer) if not is_lazy(param)]
+    trained = [param for param in all_params(optimizer) if param.requires_grad and not is_lazy(param)]
+    return [sample_of(local(param)).nan_to_num() for param in trained]
 
 
 def pickled_with_check(optimizer: FusedOptimizer, reduced: Any) -> Any:
