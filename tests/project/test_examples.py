@@ -1,7 +1,7 @@
 """Every example runs. Most run in this process, which has already paid for importing torch."""
 
-import functools
 import importlib
+import json
 import os
 import re
 import sys
@@ -66,22 +66,6 @@ def test_train(run_example, tmp_path):
     assert ours[1] < ours[0] - 1
     assert rows[-1].split()[-1] in ("native", "triton", "aten")
     assert (tmp_path / "torch_ext_optim.pt").exists()
-
-
-def test_precision(run_example, monkeypatch, tmp_path):
-    pytest.importorskip("matplotlib")
-    import precision
-    from helpers import language_model
-
-    # Most CPUs are very slow at bf16 products, so the model and the batch are made smaller.
-    monkeypatch.setattr(language_model, "Transformer", functools.partial(language_model.Transformer, 64, 1))
-    monkeypatch.setattr(precision, "batch", functools.partial(language_model.batch, size=2))
-    plot = tmp_path / "losses.png"
-    printed = run_example("precision", "--steps", 60, "--lr", 4e-5, "--out", plot)
-    fp32, bf16, *cures = numbers(printed.partition("Wrote")[0])
-    assert len(cures) == 3
-    assert all(abs(loss - fp32) < abs(bf16 - fp32) / 5 for loss in cures)
-    assert plot.read_bytes().startswith(b"\x89PNG")
 
 
 def test_peak_memory_is_the_most_that_was_held_at_once(run_example, capsys):
@@ -227,7 +211,12 @@ def test_finetune_distilgpt2(run_example, with_trainer, tmp_path):
 
 
 @pytest.mark.skipif(not os.environ.get("CI"), reason="downloads a model: set CI=1 to run it")
-def test_finetune_low_memory(run_example):
-    printed = run_example("finetune_low_memory", "--steps", 2, "--bytes", 6)
-    before, after = numbers(printed)
-    assert after < before
+def test_compare_formats(run_example, monkeypatch, tmp_path):
+    monkeypatch.setattr("compare_formats.HELD_OUT", 8)
+    out = tmp_path / "formats"
+    run_example("compare_formats", "--rates", 3e-6, "--seeds", 1, "--steps", 15, "--out", out)
+    results = json.loads(out.with_suffix(".json").read_text())
+    gains = {run["format"]: results["before"] - run["loss"] for run in results["runs"]}
+    assert gains["to the nearest"] < 0.3 * gains["fp32"]
+    assert all(gains[name] > 0.6 * gains["fp32"] for name in ("default", "6 bytes", "masters, fp32 weights"))
+    assert out.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
