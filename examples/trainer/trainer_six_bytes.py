@@ -15,12 +15,11 @@ def new_trainer(out: Path, steps: int, width: int, max_grad_norm: float = 1.0) -
     model, args = new_bf16_llama(width), new_arguments(out, steps, max_grad_norm=max_grad_norm)
     # Trainer passes on only the arguments given here, so ask it for those that it would have used.
     _, hyperparameters = Trainer.get_optimizer_cls_and_kwargs(args)
-    six_bytes = {"state_bits": 8}
     return Trainer(
         model,
         args,
         train_dataset=DATASET,
-        optimizer_cls_and_kwargs=(torch_ext_optim.AdamW, hyperparameters | six_bytes),
+        optimizer_cls_and_kwargs=(torch_ext_optim.AdamW, hyperparameters | {"state_bits": 8}),
     )
 
 

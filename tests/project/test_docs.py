@@ -50,7 +50,7 @@ def test_examples_run(page):
     for example in blocks(page, "python"):
         names = {}
         exec(example, names)
-        assert "optimizer" in names or names["params"][0].tolist() == pytest.approx([0.95, 2.05])
+        assert "optimizer" in names
 
 
 @pytest.mark.slow
