@@ -10,6 +10,7 @@ import random
 import re
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -192,6 +193,20 @@ def test_timms_classifier_may_be_several_modules_or_an_mlp_or_nothing():
     assert adamw_matrices(model) == {"mlp.1.weight", "second.weight"}
     model.get_classifier = nn.Identity
     assert adamw_matrices(model) == set()
+
+
+@pytest.mark.parametrize("method", [lambda classes: None, lambda: nn.Linear(8, 3)], ids=["argument", "new"])
+def test_a_method_that_only_shares_the_name_of_timms_declares_no_head(method):
+    model = around()
+    model.get_classifier = method
+    assert adamw_matrices(model) == {"head.weight"}
+
+
+def test_a_head_may_be_as_wide_as_the_config_of_transformers_says():
+    class Recogniser(nn.Sequential):
+        base_model_prefix, config = "model", SimpleNamespace(vocab_size=20)
+
+    assert adamw_matrices(Recogniser(*blocks(2), nn.Conv1d(8, 20, 1))) == {"2.weight"}
 
 
 def test_a_linear_layer_may_hold_a_stack_as_in_torchtitan():

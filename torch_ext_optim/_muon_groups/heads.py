@@ -3,6 +3,7 @@
 The model is never run, so apart from the heads that it declares, this goes by its layers' order and widths.
 """
 
+import inspect
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .modules import CONVOLUTIONS, Place, class_names, is_gpt2_linear
+from .modules import CONVOLUTIONS, Place, class_names, is_from_transformers, is_gpt2_linear
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
@@ -54,21 +55,30 @@ def _declared_heads(places: list[Place], layers: list[_Layer]) -> tuple[dict[nn.
     covered: set[nn.Module] = set()
     # Every module is asked, since wrappers such as DDP do not pass the question on.
     for module in dict.fromkeys(place.module for place in places):
-        output_embeddings, classifiers = _ask(module, "get_output_embeddings"), _ask(module, "get_classifier")
-        heads |= dict.fromkeys(output_embeddings, "head: get_output_embeddings()")
-        for classifier in classifiers:  # It may be a whole MLP, or a list of heads.
+        for head in _ask(module, "get_output_embeddings"):
+            heads[head] = "head: get_output_embeddings()"
+            covered.update(module.modules())
+        for classifier in _ask(
+            module, "get_classifier"
+        ):  # It may be an MLP, a list of heads, or an Identity.
             inside = [layer_of[part] for part in classifier.modules() if part in layer_of]
             ends = [layer.place.module for layer in inside if layer.outputs == inside[-1].outputs]
             heads |= dict.fromkeys(ends, "head: get_classifier()")
-        if output_embeddings or classifiers:
-            covered.update(module.modules())
+            if ends or not list(classifier.parameters()):  # Otherwise the method has made a new layer.
+                covered.update(module.modules())
     return heads, covered
 
 
 def _ask(module: nn.Module, method_name: str) -> list[nn.Module]:
     """The modules that a method returns, if the module has that method."""
     method = getattr(module, method_name, None)
-    answer = method() if callable(method) else None
+    if not callable(method):
+        return []
+    try:
+        inspect.signature(method).bind()
+    except TypeError:  # It needs arguments, so it only shares the name.
+        return []
+    answer = method()
     answers = answer if isinstance(answer, list | tuple) else [answer]
     return [each for each in answers if isinstance(each, nn.Module)]
 
@@ -80,7 +90,7 @@ def _as_layer(place: Place) -> _Layer | None:
     if isinstance(module, CONVOLUTIONS):
         return _Layer(place, module.in_channels, module.out_channels)
     if is_gpt2_linear(module):
-        return _Layer(place, *module.get_parameter("weight").shape)
+        return _Layer(place, vars(module).get("nx", 0), vars(module)["nf"])
     return None
 
 
@@ -99,10 +109,19 @@ def _heads_by_width(
     table_shapes = {(table.num_embeddings, table.embedding_dim) for table in tables}
     vocabularies = {table.num_embeddings for table in tables}
     holds_a_head = {place.ancestors[-1] for place in places if place.ancestors and place.module in declared}
+    configs = [
+        getattr(place.module, "config", None) for place in places if is_from_transformers(place.module)
+    ]
+    class_counts = [
+        getattr(config, name, None) for config in configs for name in ("vocab_size", "num_labels")
+    ]
+    configured_widths = {count for count in class_counts if isinstance(count, int)} - input_widths
     for layer in layers:
         place = layer.place
         if (layer.outputs, layer.inputs) in table_shapes and layer.outputs not in input_widths:
             yield place.module, "head: as wide as the vocabulary"
+        elif layer.outputs in configured_widths:
+            yield place.module, "head: vocab_size or num_labels wide"
         elif place.is_outside_base_model:
             # An x-vector model widens its features, and then joins their mean and their deviation.
             is_pooled = layer.outputs > layer.inputs and 2 * layer.outputs in input_widths

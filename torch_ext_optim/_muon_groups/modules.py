@@ -74,10 +74,14 @@ def _child_place(
     return place
 
 
+def is_from_transformers(module: nn.Module) -> bool:
+    """Whether this is a whole model. Its class is asked, because wrappers pass on a module's attributes."""
+    return hasattr(type(module), "base_model_prefix")
+
+
 def _base_model(module: nn.Module) -> nn.Module | None:
     """The body of a model of transformers, if that model has anything around a body."""
-    # The class is asked, because wrappers pass on the attributes of what they wrap.
-    if not hasattr(type(module), "base_model_prefix"):
+    if not is_from_transformers(module):
         return None
     return dict(module.named_children()).get(str(module.base_model_prefix))
 
