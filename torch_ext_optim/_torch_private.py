@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, fake_tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -25,6 +25,8 @@ disable_dynamo = torch._disable_dynamo
 without_autocast = torch._C._DisableAutocast
 # Nothing public keeps a subclass from claiming the views of our scratch.
 without_torch_function = torch._C.DisableTorchFunction
+# A mesh lists its ranks in a tensor, which nothing public can read during a dry run on fake tensors.
+without_fake_mode = fake_tensor.unset_fake_temporarily
 # These take one call for a whole list, where public ops take one for each tensor.
 views_like = torch._utils._unflatten_dense_tensors
 flattened = torch._utils._flatten_dense_tensors

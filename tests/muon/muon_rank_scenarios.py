@@ -24,6 +24,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support import Impl, assert_same_bits, internals, params_of
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -357,6 +358,18 @@ def meshes_in_any_order(impl, folder):
     twins.alone.step()
     for number in own:
         assert_near([whole(twins.params[number])], [whole(params_of(twins.alone)[number])])
+
+
+def dry_run_on_two_meshes(impl, folder):
+    mesh = mesh_of(impl.device, 2, 2)
+    meshes = mesh["dp"], mesh["tp"]
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        params = [nn.Parameter(DTensor.from_local(impl.randn(3, 4), each, [Shard(0)])) for each in meshes]
+        for param in params:
+            param.grad = torch.ones_like(param)
+        optimizer = impl.make("Muon", params)
+        optimizer.step()
+    assert len(optimizer.state) == 2
 
 
 def ranks_that_differ_in_strides_and_paths(impl, folder):

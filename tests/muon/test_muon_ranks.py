@@ -53,6 +53,7 @@ FOR_FOUR_RANKS = [
     "shared_work",
     "disagreement_in_one_of_two_meshes",
     "meshes_in_any_order",
+    "dry_run_on_two_meshes",
     "hsdp",
     "fsdp2_over_packed_rows",
     "fsdp2_with_tensor_parallelism",

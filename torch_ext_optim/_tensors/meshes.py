@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .._torch_private import without_fake_mode
+
 MeshKey = tuple[Any, ...]
 
 
@@ -22,5 +24,6 @@ def mesh_keys(meshes: Sequence[Any]) -> list[MeshKey]:
 def _key_of(mesh: Any) -> MeshKey:
     # Meshes of the same ranks can have different process groups, which torch numbers as they are made.
     number = mesh.get_group(0).group_name
-    ranks = tuple(mesh.mesh.flatten().tolist())
+    with without_fake_mode():
+        ranks = tuple(mesh.mesh.flatten().tolist())
     return ranks, tuple(mesh.shape), mesh.mesh_dim_names or (), len(number), number
