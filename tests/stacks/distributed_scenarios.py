@@ -7,6 +7,7 @@ import copy
 import datetime
 import itertools
 import math
+import os
 import sys
 import warnings
 from contextlib import contextmanager, nullcontext
@@ -525,6 +526,27 @@ def parts_are_refused(impl, folder):
     replicated.load_state_dict(checkpoint[0])
     replicated.step()
     assert replicated.grad_norm == 5
+
+
+def deepspeed_parts_are_refused(impl, folder):
+    """No `shard_group` can help where the parts come one after another."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled, and gloo will do.
+    os.environ["LOCAL_RANK"] = str(dist.get_rank())
+    world = {"shard_group": dist.group.WORLD}
+    for stage, group_count, options in [(1, 1, {}), (2, 1, {}), (2, 2, world), (3, 1, {}), (3, 1, world)]:
+        model = new_model(impl)
+        params = list(model.parameters())
+        groups = [{"params": params[first::group_count]} for first in range(group_count)]
+        optimizer = impl.make("AdamW", groups, max_grad_norm=MAX_NORM, **options)
+        settings = {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
+        config = {"train_batch_size": 8, "zero_allow_untested_optimizer": True, "zero_optimization": settings}
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        engine.backward(engine(impl.randn(4, 3)).sum())
+        with pytest.raises(RuntimeError, match="gradient_clipping"):
+            engine.step()
+        assert not any(optimizer.state.values())
 
 
 def warnings_come_when_due(impl, folder):

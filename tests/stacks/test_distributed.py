@@ -1,5 +1,6 @@
 """Real processes, on gloo over loopback. `distributed_scenarios.py` holds the assertions."""
 
+import importlib.util
 import sys
 
 import pytest
@@ -37,6 +38,13 @@ def test_two_ranks_and_resuming_on_one(backend, tmp_path):
 def test_two_dimensional_meshes(tmp_path):
     """A backend sees only local shards, whatever the mesh, so one backend will do."""
     launch("fsdp,mixed_placements,meshes_and_shard_groups", 4, "foreach", tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+def test_deepspeed_cannot_take_the_norm(tmp_path, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    launch("deepspeed_parts_are_refused", 2, "foreach", tmp_path)
 
 
 @needs_cuda

@@ -45,7 +45,7 @@ class GradientMonitor:
 
     def last_measurement(self) -> Measurement | None:
         """What the last step or replay read of its gradients. After a capture, this waits for the device."""
-        return self._last and self._last.get()
+        return self._last.get() if self._last else None
 
     def has_decision_for(self, plan: Plan, intercepted: bool) -> bool:
         """Whether `decision` exists, is no fake left by a dry run, and is on one of the plan's devices."""

@@ -32,7 +32,7 @@ class Measurement(NamedTuple):
     def squared_norms(self) -> dict[int, float]:
         """By position, unscaled, for each parameter that had a gradient. It waits for the device."""
         factor = 1.0 if self.unscale is None else float(self.unscale)
-        by_position = {}
+        by_position: dict[int, float] = {}
         for rows, (sums, owners) in zip(self.rows, self.squares):
             totals = [0.0] * len(rows)
             for owner, value in zip(owners(), sums.tolist()):
