@@ -156,13 +156,25 @@ def test_an_average_whose_decay_is_unknown_is_refused():
     assert_go_on_alike(resumed(source, with_record=False, **AVERAGE), source)
 
 
-@pytest.mark.parametrize("kind", ["SGD", "Muon"])
-def test_a_reload_without_the_record_loses_nothing(kind):
-    """As in Accelerate's `prepare`, which rebuilds the dict."""
-    source = trained(kind, BF16, {"ema_decay": 0.9}, max_grad_norm=0.1, **AVERAGE)
+@pytest.mark.parametrize("is_moved", [False, True])
+@pytest.mark.parametrize("kind", ["SGD", "AdamW", "Muon"])
+def test_a_reload_without_the_record_loses_nothing(kind, is_moved):
+    """As in Accelerate's `prepare`, which rebuilds the dict, and may copy the tensors to another device."""
+    small = BITS_8 if kind == "AdamW" else {}
+    source = trained(kind, BF16, {"ema_decay": 0.9} | BITS_32, max_grad_norm=0.1, **AVERAGE, **small)
     optimizer = resumed(source)
-    optimizer.load_state_dict(dict(optimizer.state_dict()))
+    optimizer.load_state_dict(saved_by(optimizer, False) if is_moved else dict(optimizer.state_dict()))
+    assert repr(optimizer) == repr(source)
     assert_go_on_alike(optimizer, source)
+
+
+def test_torchs_checkpoint_ends_the_options_of_an_earlier_load():
+    optimizer = resumed(trained("AdamW", FP32, eps_hat=True))
+    optimizer.state_dict()
+    torchs = FOREACH.truth.make("AdamW", [{"params": [param]} for param in params_of(optimizer)])
+    FOREACH.train(torchs, params_of(torchs))
+    optimizer.load_state_dict(torchs.state_dict())
+    assert "eps_hat" not in repr(optimizer)
 
 
 def test_keys_that_a_program_kept_for_itself_before_the_options_existed_still_load():

@@ -65,8 +65,12 @@ def _accept(context: Context, state_dict: Mapping[str, Any], record: Record | No
     is_distributed = not record and matching.lists_by_name(saved_groups) and bool(optimizer.state)
     if is_distributed:
         distributed.settle(context, saved_groups)
-    is_reload = record is None and not is_distributed and states.are_live(optimizer, saved_groups)
-    choices, groups = resuming.resolve(context, saved_groups, record, is_distributed)
+    # Accelerate's `prepare` saves and reloads the state, and drops the record on the way.
+    was_just_saved = not record and not is_distributed and context.core.given_out is not None
+    is_reload = was_just_saved and states.equal_the_live_ones(context, saved_groups)
+    choices, groups = resuming.resolve(
+        context, saved_groups, record, keeps_options=is_distributed or is_reload
+    )
     options, names = choices.in_force(), iter(param_names(optimizer))
 
     users_states, own_states = {}, []

@@ -6,7 +6,7 @@ from typing import Any
 from ..._convert.parsing import Group, reading
 from ..._convert.record import Record
 from ..._convert.saved_options import options_of_run
-from ..._options import GROUP_OPTIONS, OPTIONS, left_open, overruled
+from ..._options import GROUP_OPTIONS, OPTIONS, left_open
 from ..._state.slots import AVERAGE, State
 from ..choices import Choices
 from ..context import Context
@@ -14,19 +14,17 @@ from ..group_keys import RUN_FLAGS
 
 
 def resolve(
-    context: Context, saved_groups: list[Group], record: Record | None, is_distributed: bool
+    context: Context, saved_groups: list[Group], record: Record | None, keeps_options: bool
 ) -> tuple[Choices, list[State]]:
     """The optimizer's choices after the load, and the keys of each param group."""
     choices, live_groups = context.core.choices, context.optimizer.param_groups
-    if is_distributed:  # Such a load reads only what this optimizer has asked for.
+    if keeps_options:
         pairs = zip(saved_groups, live_groups)
         return choices, [_with_stated_keys(saved, live, _layout_keys(context, live)) for saved, live in pairs]
 
     with reading("Cannot load the saved run's options"):
         saved_options, saved_keys = options_of_run(saved_groups, record)
     loaded = {name: value for name, value in saved_options.items() if _is_usable(context, name, value)}
-    if not record:  # Accelerate saves and reloads the state, without the record. That must undo no load.
-        loaded = overruled(choices.loaded, by=loaded)
     # An argument that is just as it was in the saved run says nothing against that run's group keys.
     unchanged = saved_options.items() if record else ()
     new_arguments = {name: value for name, value in choices.stated.items() if (name, value) not in unchanged}
@@ -39,8 +37,6 @@ def resolve(
         offered = {key: keys[key] for key in GROUP_OPTIONS if key in keys}
         offered |= {key: saved.options[key] for key in layout_keys if key in saved.options}
         offered = left_open(offered, by=new_arguments)
-        if not record:
-            offered = overruled(earlier, by=offered)
         loaded_keys.append(left_open(offered, by=stated))
         groups.append(_with_stated_keys(saved, stated, layout_keys) | loaded_keys[-1])
 

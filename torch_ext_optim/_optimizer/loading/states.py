@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from ..._convert.parsing import Group, read_count
 from ..._options import Formats
@@ -18,6 +17,7 @@ from ..._state.slots import ADDED_KEYS, COUNT, State, Storage
 from ..._tensors.memory_layout import is_addressable, is_dense, is_wrapper, same_order
 from ..._tensors.unwrap import is_dtensor, local
 from ..._torch_private import copied_on_write, map_tensors
+from ..context import Context
 
 # The state keys of `torch.optim`'s classes. Any other key is the user's own, and is carried along.
 _TORCH_KEYS = {
@@ -26,15 +26,29 @@ _TORCH_KEYS = {
 }  # fmt: skip
 
 
-def are_live(optimizer: Optimizer, saved_groups: list[Group]) -> bool:
-    """Whether the checkpoint is the optimizer's own present state, as when Accelerate prepares it."""
-    return all(
-        value is optimizer.state.get(param, {}).get(key)
-        for saved, live in zip(saved_groups, optimizer.param_groups)
-        for saved_id, param in zip(saved.options["params"], live["params"])
-        for key, value in saved.states.get(saved_id, {}).items()
-        if isinstance(value, Tensor) and key != COUNT
-    )
+def equal_the_live_ones(context: Context, saved_groups: list[Group]) -> bool:
+    """Whether the checkpoint holds the optimizer's own present state, or copies of that on any device."""
+    for saved, group in zip(saved_groups, context.optimizer.param_groups):
+        for saved_id, param in zip(saved.options["params"], group["params"]):
+            state, live = saved.states.get(saved_id, {}), context.optimizer.state.get(param, {})
+            # The live state may have a count that belongs in the record.
+            if state.keys() - {COUNT} != live.keys() - {COUNT}:
+                return False
+            if not all(
+                _is_copy(value, live.get(key)) for key, value in state.items() if torch.is_tensor(value)
+            ):
+                return False
+    return True
+
+
+def _is_copy(saved: Tensor, live: Any) -> bool:
+    if saved is live or not torch.is_tensor(live):
+        return saved is live
+    saved, live = local(saved), local(live)
+    looks_alike = (saved.shape, saved.dtype) == (live.shape, live.dtype)
+    if not (looks_alike and is_addressable(saved) and is_addressable(live)):
+        return False
+    return torch.allclose(saved, live.to(saved.device), rtol=0, atol=0, equal_nan=True)
 
 
 def check_is_whole(state: State, rule: Rule, has_record: bool) -> None:

@@ -39,7 +39,7 @@ def follow_load(context: Context) -> None:
         return
     loaded_groups, loaded_state = optimizer.param_groups, optimizer.state
     state_dict = _as_checkpoint(optimizer)
-    optimizer.state = defaultdict(dict)
+    optimizer.state, context.core.given_out = defaultdict(dict), None
     optimizer.param_groups = [
         {key: value for key, value in group.items() if key not in OPTIONS} | keys
         for group, keys in zip(loaded_groups, record.group_keys)
