@@ -29,7 +29,7 @@ def assert_norms(optimizer, expected):
 def test_every_size_dtype_and_layout(impl, block, monkeypatch):
     if block:
         internals.use_cpu_block(monkeypatch, block)
-    sizes = [9000, 3, 0, 4096, 3, 9000, 1, 8192, 3, 40_000]
+    sizes = [9000, 3, 0, 4096, 3, 9000, 1, 8192, 3, 40_000, 3, 5, 5]
     named = {f"w{index}": impl.param(size) for index, size in enumerate(sizes)}
     for dtype in (torch.bfloat16, torch.float16, torch.float64, torch.complex64):
         named |= {f"{dtype} {size}": impl.param(size, dtype=dtype) for size in (7, 2)}

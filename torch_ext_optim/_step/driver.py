@@ -80,7 +80,9 @@ class Driver:
                 move_grads(given, request, misplaced)
             controls = self._usual_controls[grad_write]
             if monitored:
-                controls = self.monitor.controls(work, request, scaling, controls, intercepted)
+                controls = self.monitor.controls(
+                    work, request, scaling, controls, intercepted, bool(captured)
+                )
             _run(work, request, controls, intercepted)
             if wanted != grad_write:  # The runners could not rewrite the gradients as they read them.
                 write_any_grads(list(map(local, given.grads)), controls._replace(grad_write=wanted))

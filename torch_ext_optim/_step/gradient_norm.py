@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._backends import graph_capture
 from .._backends.interface import Controls, Decision, Squares
 from .._options import Options
 from .._tensors.dtypes import arithmetic_dtype, widest_dtype
@@ -65,7 +64,13 @@ class GradientMonitor:
             self._last, self._watch = LastMeasurement(device), SkipWatch()
 
     def controls(
-        self, work: Work, request: Request, scaling: Scaling, usual: Controls, intercepted: bool
+        self,
+        work: Work,
+        request: Request,
+        scaling: Scaling,
+        usual: Controls,
+        intercepted: bool,
+        captured: bool,
     ) -> Controls:
         """Measure the gradients if the options need that, and add scaling and skipping to `usual`."""
         plan, options = work.plan, self.options
@@ -92,7 +97,7 @@ class GradientMonitor:
         elif skip is not None:
             decision.skipped.add_(skip)
 
-        if graph_capture.capturing_device():
+        if captured:
             last.record_replays(measurement)
         elif not intercepted or all(map(is_addressable, measurement.tensors() if measurement else ())):
             last.record(measurement)
