@@ -59,6 +59,7 @@ def stepping_in_backward(context: Context, run_step_hooks: bool) -> Iterator[Non
 class Buckets:
     """The hook that autograd calls for each finished gradient. It steps each bucket that fills up."""
 
+    @disable_dynamo
     def __init__(self, context: Context) -> None:
         self._context = context
         self._params = all_params(context.optimizer)
