@@ -367,7 +367,7 @@ def dry_run_on_two_meshes(impl, folder):
         params = [nn.Parameter(DTensor.from_local(impl.randn(3, 4), each, [Shard(0)])) for each in meshes]
         for param in params:
             param.grad = torch.ones_like(param)
-        optimizer = impl.make("Muon", params)
+        optimizer = impl.make("Muon", params, max_grad_norm=1.0)
         optimizer.step()
     assert len(optimizer.state) == 2
 

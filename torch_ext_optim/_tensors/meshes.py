@@ -24,6 +24,9 @@ def mesh_keys(meshes: Sequence[Any]) -> list[MeshKey]:
 def _key_of(mesh: Any) -> MeshKey:
     # Meshes of the same ranks can have different process groups, which torch numbers as they are made.
     number = mesh.get_group(0).group_name
+    return ranks_of(mesh), tuple(mesh.shape), mesh.mesh_dim_names or (), len(number), number
+
+
+def ranks_of(mesh: Any) -> tuple[int, ...]:
     with without_fake_mode():
-        ranks = tuple(mesh.mesh.flatten().tolist())
-    return ranks, tuple(mesh.shape), mesh.mesh_dim_names or (), len(number), number
+        return tuple(mesh.mesh.flatten().tolist())

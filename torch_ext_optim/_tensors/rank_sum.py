@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .meshes import mesh_keys
+from .meshes import mesh_keys, ranks_of
 from .sharding import Sharding, sum_over_groups
 from .unwrap import dtensor_class, is_dtensor
 
@@ -49,13 +49,13 @@ class RankSum:
         self._sharers = dict.fromkeys(self._meshes, 1)
         if shard_group is not None:
             members = set(dist.get_process_group_ranks(shard_group))
-            self._sharers = {mesh: len(members & _ranks_of(mesh)) for mesh in self._meshes}
+            self._sharers = {mesh: len(members.intersection(ranks_of(mesh))) for mesh in self._meshes}
         self._inner: list[Any] = []
         # Where the shard group overlaps the largest mesh, its own sum reaches the ranks that are left out.
         if len(elements) > 1 and self._meshes and self._sharers[self._meshes[-1]] == 1:
-            largest = _ranks_of(self._meshes[-1])
-            self._inner = [mesh for mesh in elements if _ranks_of(mesh) < largest]
-            self._inner.sort(key=lambda mesh: (-elements[mesh], sorted(_ranks_of(mesh))))
+            largest = set(ranks_of(self._meshes[-1]))
+            self._inner = [mesh for mesh in elements if set(ranks_of(mesh)) < largest]
+            self._inner.sort(key=lambda mesh: (-elements[mesh], ranks_of(mesh)))
         # The position of a parameter whose gradient this rank cannot learn of, and why.
         self.objection = self._find_objection(params)
 
@@ -104,7 +104,3 @@ def add_up(values: list[Tensor], like: Tensor) -> Tensor:
 
 def _share(value: Tensor, ranks: int) -> Tensor:
     return value if ranks == 1 else value / ranks
-
-
-def _ranks_of(mesh: Any) -> set[int]:
-    return set(mesh.mesh.flatten().tolist())
