@@ -118,15 +118,16 @@ class Buckets:
     @disable_dynamo
     def finish(self) -> None:
         """Step every parameter that still has a gradient, whether or not the hook has seen it."""
-        for param in self._edits.edited_params():
-            raise RuntimeError(
-                f"The gradient of {name_of(self._context.optimizer, param)} was changed after backward(), "
-                "when step_in_backward() may already have used and freed the others. Take zero_grad() and "
-                "clipping out of the block. To clamp gradients, use max_grad_value."
-            )
         left = [param for param in self._params if param.grad is not None]
-        for param in left:
-            self._refuse_second_step(param)
+        with stepping.announcing_refusals(self._context):
+            for param in self._edits.edited_params():
+                raise RuntimeError(
+                    f"The gradient of {name_of(self._context.optimizer, param)} was changed after "
+                    "backward(), when step_in_backward() may already have used and freed the others. Take "
+                    "zero_grad() and clipping out of the block. To clamp gradients, use max_grad_value."
+                )
+            for param in left:
+                self._refuse_second_step(param)
         self._step(left)
         stepping.end(self._context, self._read_groups())
         if self._stepped:
@@ -134,12 +135,9 @@ class Buckets:
 
     def _read_groups(self) -> Groups:
         if self._groups is None:
-            try:
-                with self._context.core.driver.lock, without_observers():
-                    self._groups = stepping.begin(self._context)
-            except Exception:
-                stepping.announce_refusal(self._context)
-                raise
+            context = self._context
+            with stepping.announcing_refusals(context), context.core.driver.lock, without_observers():
+                self._groups = stepping.begin(context)
         return self._groups
 
     def _ranks_that_share_work(self, param: Tensor) -> int:

@@ -1,5 +1,8 @@
 """What comes before and after the driver's work, for `step()` and for `step_in_backward()` alike."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from .._rules.base import is_zero
 from .._step.request import Groups
 from . import formats, master_weights, misuse
@@ -29,6 +32,16 @@ def announce_refusal(context: Context) -> None:
     """Call if this rank has refused the step before the driver's work. Muon's ranks wait to hear of that."""
     if context.family == "Muon":
         context.core.driver.announce_refusal(all_params(context.optimizer))
+
+
+@contextmanager
+def announcing_refusals(context: Context) -> Iterator[None]:
+    """`announce_refusal` for any error in a `with` statement. That would be too slow for a plain `step()`."""
+    try:
+        yield
+    except Exception:
+        announce_refusal(context)
+        raise
 
 
 def end(context: Context, groups: Groups) -> None:
