@@ -246,7 +246,7 @@ def _headline(results: Results) -> str:
     ]
     return (
         f"{_grid('AdamW speed-up on a CPU', cells)}\n\n"
-        f"Our step over torch's, both with `fused=True`. {_bf16_and_core_sources(results)}"
+        f"torch's time for a step over ours, both with `fused=True`. {_bf16_and_core_sources(results)}"
     )
 
 

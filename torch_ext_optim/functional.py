@@ -18,7 +18,7 @@ from ._rules import sgd as sgd_rules
 from ._rules.base import Hyper, Rule
 from ._state.slots import COUNT, UPDATE, State
 from ._step import kept
-from ._step.request import Groups, GroupSetup, Request
+from ._step.request import GroupSetup, GroupSnapshot, Request
 from ._torch_private import disable_dynamo
 
 __all__ = ["adam", "adamw", "sgd"]
@@ -214,7 +214,7 @@ def _step(
 
     describe: Callable[[int], str] = "params[{}]".format
     setup = GroupSetup(rule, options.formats, sync_free=True, writes_updates=UPDATE in columns)
-    groups, params = Groups([setup], [len(params)], [hyper]), list(params)
+    groups, params = GroupSnapshot([setup], [len(params)], [hyper]), list(params)
     driver, last_streams = kept.driver_for(params, options, rule)
     with driver.lock:
         if torch.cuda.is_initialized() and not captured:  # A captured step has tables of its own.

@@ -105,7 +105,7 @@ def test_muons_layout_keys_are_loaded_unless_they_are_stated():
         ({"state_bits": None}, {"exp_avg", "exp_avg_sq", "master_residual", "ema_weight"}),
         ({"ema_decay": None}, {"packed_moments", "master_residual"}),
     ],
-    ids=str,
+    ids=["no masters", "rounding", "usual state", "no average"],
 )
 def test_a_stated_option_wins_even_if_it_is_off(stated, keys, saved_as_keys, with_record):
     options = MASTERS | BITS_8 | AVERAGE

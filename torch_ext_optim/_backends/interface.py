@@ -44,7 +44,7 @@ class BatchKind(NamedTuple):
         return arithmetic_dtype(dict(self.dtypes)[WEIGHT])
 
 
-class Members(NamedTuple):
+class Roster(NamedTuple):
     """What differs among the parameters of a batch. Each list has an entry for each parameter."""
 
     groups: list[int]  # Indices into the step's `hypers`.
@@ -128,7 +128,7 @@ class Runner(ABC):
         """Advance the counts, the state and the weights. `hypers` has an entry for each param group."""
 
 
-MakeRunner = Callable[[Members], Runner]
+MakeRunner = Callable[[Roster], Runner]
 
 
 def picker(indices: Sequence[int]) -> Callable[[Any], Any]:

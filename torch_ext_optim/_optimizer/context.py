@@ -12,7 +12,7 @@ from .._options import OPTIONS, Formats, Options, overruled, read_options
 from .._rules.adam import check_betas_fit_8_bits
 from .._rules.base import Hyper, Rule, TensorMismatch
 from .._state.slots import Storage, storage_for
-from .._step.request import Groups, GroupSetup
+from .._step.request import GroupSetup, GroupSnapshot
 from .choices import Choices, ParamList
 from .core import Core
 from .old_pickles import Phase  # noqa: F401
@@ -51,7 +51,7 @@ class Context:
             else:
                 group["params"] = ParamList(group["params"], choices)
 
-    def read_groups(self) -> Groups:
+    def read_groups(self) -> GroupSnapshot:
         """Read the param groups as they are now, since any key may change between steps."""
         if graph_capture.capturing_device():
             self._check_capturable()
@@ -74,7 +74,7 @@ class Context:
             setups.append(setup)
             sizes.append(len(group["params"]))
             hypers.append(hyper if decay is None else hyper.with_ema_decay(decay))
-        return Groups(setups, sizes, hypers)
+        return GroupSnapshot(setups, sizes, hypers)
 
     def rule_and_formats(self, group: ParamGroup) -> tuple[Rule, Formats]:
         return self.read_rule(group, self.options)[0], read_formats(group, self.options)[0]

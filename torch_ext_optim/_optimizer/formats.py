@@ -11,13 +11,13 @@ from .._rules.base import Rule, TensorMismatch
 from .._state.completion import apply_changes
 from .._state.conversion import format_changes
 from .._state.slots import storage_for
-from .._step.request import Groups
+from .._step.request import GroupSnapshot
 from .._torch_private import ops_are_intercepted
 from .context import Context
 from .requests import all_params
 
 
-def groups_have_changed(context: Context, groups: Groups) -> bool:
+def groups_have_changed(context: Context, groups: GroupSnapshot) -> bool:
     """Whether the groups differ from the last step's in more than their hyperparameters."""
     record = context.core.formats
     if groups.setups != record.setups or groups.sizes != record.sizes:
@@ -25,7 +25,7 @@ def groups_have_changed(context: Context, groups: Groups) -> bool:
     return record.param_ids is not None and record.param_ids != list(map(id, all_params(context.optimizer)))
 
 
-def follow_groups(context: Context, groups: Groups) -> None:
+def follow_groups(context: Context, groups: GroupSnapshot) -> None:
     """`follow_changes` before a step, which also notes the groups for `groups_have_changed`."""
     record = context.core.formats
     record.setups, record.sizes = groups.setups if follow_changes(context) else None, groups.sizes

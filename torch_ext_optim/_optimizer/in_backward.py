@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from .._matrices.spread import spread_of_param
-from .._step.request import Groups
+from .._step.request import GroupSnapshot
 from .._tensors.overlap import overlapping_runs
 from .._tensors.unwrap import is_dtensor, local
 from .._torch_private import add_gradient_hook, as_one_step, disable_dynamo, gradient_hooks, without_observers
@@ -81,7 +81,7 @@ class Buckets:
         self._has_witness = False
         self._lock = threading.Lock()  # Autograd runs each device's hooks in a thread of their own.
         # Read at the first gradient, since the user may set a learning rate just before `backward()`.
-        self._groups: Groups | None = None
+        self._groups: GroupSnapshot | None = None
 
     @disable_dynamo
     def __call__(self, param: Tensor) -> None:
@@ -133,7 +133,7 @@ class Buckets:
         if self._stepped:
             self._context.core.params_checked_for_late_reads = len(self.trained)
 
-    def _read_groups(self) -> Groups:
+    def _read_groups(self) -> GroupSnapshot:
         if self._groups is None:
             context = self._context
             with stepping.announcing_refusals(context), context.core.driver.lock, without_observers():

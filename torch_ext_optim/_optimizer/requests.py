@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from .._backends.interface import picker
 from .._state.completion import apply_changes
 from .._state.slots import State
-from .._step.request import Groups, Request
+from .._step.request import GroupSnapshot, Request
 
 _get_grad = attrgetter("grad")
 
@@ -42,7 +42,10 @@ def name_of(optimizer: Optimizer, param: Tensor) -> str:
 
 
 def make_request(
-    optimizer: Optimizer, groups: Groups, everyone: list[Tensor], positions: tuple[int, ...] | None = None
+    optimizer: Optimizer,
+    groups: GroupSnapshot,
+    everyone: list[Tensor],
+    positions: tuple[int, ...] | None = None,
 ) -> Request:
     """The request for the parameters at `positions`, or by default for all that have a gradient.
 

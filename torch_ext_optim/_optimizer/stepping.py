@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._rules.base import is_zero
-from .._step.request import Groups
+from .._step.request import GroupSnapshot
 from . import formats, master_weights, misuse
 from .context import Context
 from .group_keys import check_run_flags
@@ -12,7 +12,7 @@ from .loading import wrappers
 from .requests import all_params
 
 
-def begin(context: Context) -> Groups:
+def begin(context: Context) -> GroupSnapshot:
     """Read the param groups, and bring the state into line with them. Call it with the driver's lock."""
     core = context.core
     if core.wrapper:
@@ -44,7 +44,7 @@ def announcing_refusals(context: Context) -> Iterator[None]:
         raise
 
 
-def end(context: Context, groups: Groups) -> None:
+def end(context: Context, groups: GroupSnapshot) -> None:
     """Note what a later load must know of this step."""
     core = context.core
     core.given_out, core.has_stepped = None, True

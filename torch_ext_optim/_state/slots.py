@@ -132,7 +132,7 @@ def _state_storage(
         if rule.states != PACKED_MOMENTS.holds:
             raise TensorMismatch(
                 "state_bits=8 is for Adam and AdamW without AMSGrad, and for Muon's groups with "
-                "use_muon=False: use state_bits=16"
+                "use_muon=False, as through adamw={'state_bits': 8}. Here, use state_bits=16"
             )
         return PACKED_MOMENTS, (PACKED_MOMENTS.slot,)
     state_dtype = {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
-from .._backends.interface import Addresses, Members, Operands, picker
+from .._backends.interface import Addresses, Operands, Roster, picker
 from .._state.slots import GRAD
 from .._tensors.memory_layout import first_freed
 from .._tensors.overlap import address_reader
@@ -28,7 +28,7 @@ class Batch:
         own: list[Verdict] = self.pick(verdicts)
         self.kind, self.passes = own[0].kind, own[0].passes
         self._checks = [verdict.check for verdict in own]
-        self.members = Members(
+        self.members = Roster(
             self.pick(groups),
             [verdict.form for verdict in own],
             [verdict.first_element for verdict in own],

@@ -22,7 +22,7 @@ class GroupSetup(NamedTuple):
     writes_updates: bool = False  # A functional call wants the weights' changes, and not new weights.
 
 
-class Groups(NamedTuple):
+class GroupSnapshot(NamedTuple):
     """The param groups as this step sees them. Each list has an entry for each group."""
 
     setups: list[GroupSetup]
@@ -36,7 +36,7 @@ class Request(NamedTuple):
     A parameter's *position* is its index in `all_params`. Its *row* is its index in `params`.
     """
 
-    groups: Groups
+    groups: GroupSnapshot
     all_params: list[Tensor]  # Those of all groups, in order, with or without a gradient.
     positions: range | tuple[int, ...]  # Sorted indices into `all_params`, parallel to the next three lists.
     params: list[Tensor]

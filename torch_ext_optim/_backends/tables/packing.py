@@ -14,7 +14,7 @@ from ..._state.slots import AVERAGE, COUNT, UPDATE, WEIGHT, Storage
 from ..._tensors.memory_layout import is_addressable
 from ...triton_kernels import layout
 from ...triton_kernels.layout import HYPER_WIDTH, INLINE_RATES, ROW_WIDTH
-from ..interface import Members
+from ..interface import Roster
 
 _PACK_LITERALS = struct.Struct(f"{HYPER_WIDTH}d{8 * HYPER_WIDTH}x").pack
 _PACK_GROUP = struct.Struct(f"{HYPER_WIDTH}d{HYPER_WIDTH}q").pack
@@ -32,7 +32,7 @@ def bits_of(value: float) -> int:
 class Rows:
     """The host's copy of the `rows` table. `norm_block` is 0 if no norm is taken."""
 
-    def __init__(self, members: Members, storage: Storage, block: int, norm_block: int) -> None:
+    def __init__(self, members: Roster, storage: Storage, block: int, norm_block: int) -> None:
         sizes = list(map(attrgetter("size"), members.forms))
         self._cells = array("q", bytes(8 * ROW_WIDTH * len(sizes)))
         self.size = len(self._cells)

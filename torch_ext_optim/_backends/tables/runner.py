@@ -18,8 +18,8 @@ from ..interface import (
     Decider,
     Decision,
     GradWrite,
-    Members,
     Operands,
+    Roster,
     Runner,
     Squares,
 )
@@ -30,7 +30,7 @@ from .packing import Hypers, Rows, bits_of
 class TableRunner(Runner):
     """The kernels find every tensor through the tables, so this runner never looks at the operands."""
 
-    def __init__(self, kernels: Kernels, kind: BatchKind, options: Options, members: Members) -> None:
+    def __init__(self, kernels: Kernels, kind: BatchKind, options: Options, members: Roster) -> None:
         self._kernels, self._device, self._options = kernels, kind.device, options
         self._launcher = launcher = kernels.launcher_class(kind.device)
         self._tensors = tensors = len(members.forms)
@@ -115,7 +115,7 @@ class TableRunner(Runner):
         return value.to(self._device, dtype, non_blocking=self._device.type != "cpu")
 
 
-def _block_owners(members: Members, block: int) -> list[int]:
+def _block_owners(members: Roster, block: int) -> list[int]:
     return [index for index, form in enumerate(members.forms) for _ in range(0, form.size, block)]
 
 

@@ -20,7 +20,7 @@ from ..._tensors.dtypes import widest_dtype
 from ..._tensors.memory_layout import form_of
 from ..._torch_private import flattened
 from ...triton_kernels.layout import INDEX_STRIDE
-from ..interface import BatchKind, Controls, MakeRunner, Members, Operands, Runner, Squares
+from ..interface import BatchKind, Controls, MakeRunner, Operands, Roster, Runner, Squares
 from . import sparse
 from .aten import SinglePass
 from .blocks import Block, blocks
@@ -51,7 +51,7 @@ def runner_maker(kind: BatchKind) -> MakeRunner:
 
 
 class TensorOpsRunner(Runner):
-    def __init__(self, kind: BatchKind, aten: SinglePass | None, buffers: Buffers, members: Members) -> None:
+    def __init__(self, kind: BatchKind, aten: SinglePass | None, buffers: Buffers, members: Roster) -> None:
         self._kind, self._aten, self._members = kind, aten, members
         self._storage = storage = kind.storage
         self._groups, dtypes = set(members.groups), dict(kind.dtypes)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..._backends.interface import Addresses, Controls, GradWrite, Members, Operands
+from ..._backends.interface import Addresses, Controls, GradWrite, Operands, Roster
 from ..._matrices.chunks import Piece
 from ..._routing import KERNEL_PATHS
 from ..._rules.base import Hyper
@@ -40,7 +40,7 @@ class Pass:
         # How many of its parameter's elements come before each piece.
         self._skipped = [placed.piece.start * math.prod(shape[1:]) for placed, shape in zip(pieces, shapes)]
         self._runner = maker.make_runner(
-            Members(
+            Roster(
                 [own.groups[index] for index in self._indices],
                 forms,
                 [own.first_elements[index] + skip for index, skip in zip(self._indices, self._skipped)],
