@@ -321,13 +321,26 @@ def test_a_pools_handle_can_be_reused_after_its_graph_is_gone():
 
 
 @on_gpu
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-@in_any_mode
-def test_a_capture_right_after_loading_counts_onto_the_cpu_is_refused(impl, mode):
+@pytest.mark.parametrize("stochastic", [None, True])
+def test_a_count_that_was_saved_on_the_cpu_advances_in_replays(impl, stochastic):
     params = [impl.param(9, dtype=torch.bfloat16)]
-    optimizer = impl.make("SGD", params, stochastic_rounding=True)
+    optimizer = impl.make("SGD", params, stochastic_rounding=stochastic)
     impl.train(optimizer, params, 1)
     optimizer.load_state_dict(through_file(optimizer.state_dict(), map_location="cpu"))
+    graph = capture(optimizer.step)
+    graph.replay()
+    graph.replay()
+    assert optimizer.state[params[0]]["step"] == 3
+
+
+@on_gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@in_any_mode
+def test_a_capture_with_a_count_on_the_cpu_is_refused(impl, mode):
+    params = [impl.param(9, dtype=torch.bfloat16)]
+    optimizer = impl.make("SGD", params)
+    impl.train(optimizer, params, 1)
+    optimizer.state[params[0]]["step"] = optimizer.state[params[0]]["step"].cpu()
     with refused(optimizer, RuntimeError, "Take one eager step first"):
         capture(optimizer.step, mode)
     with no_synchronising():
