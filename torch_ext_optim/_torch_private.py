@@ -105,9 +105,14 @@ def version_of(tensor: Tensor) -> int:
 
 def copied_on_write(tensor: Tensor) -> Tensor:
     """A copy that takes memory only if one of the two tensors is written while the other is alive."""
-    if type(tensor) is Tensor and tensor.layout is torch.strided and hasattr(torch, "_lazy_clone"):
+    if type(tensor) is Tensor and tensor.layout is torch.strided:
         return torch._lazy_clone(tensor)
     return tensor.clone()
+
+
+def is_yet_to_be_copied(tensor: Tensor) -> bool:
+    """Whether the tensor is either side of a `copied_on_write`, and has not been written since."""
+    return type(tensor) is Tensor and tensor.layout is torch.strided and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -145,6 +150,8 @@ def is_called_by_zero_redundancy() -> bool:
 
     It does copy its arguments into the groups, but an option may come from a checkpoint or a patch instead.
     """
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
     callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return "torch.distributed.optim.zero_redundancy_optimizer" in callers
 

@@ -29,7 +29,9 @@ FOURTH_RULE = "backends/test_a_fourth_rule.py::test_it_gets_the_formats_for_noth
 EXACT_ARITHMETIC = "backends/test_compiled_kernels.py::test_the_arithmetic_is_exact"
 NAN = "backends/test_c_kernel.py::test_rounding_to_bf16_keeps_every_kind_of_nan"
 THREADS = "backends/test_c_kernel.py::test_the_bits_depend_on_neither_threads_nor_alignment"
-MUON_FIRST_PASS = "muon/test_muon_rule.py::test_the_first_pass_advances_the_momentum_and_writes_the_direction"
+MUON_FIRST_PASS = (
+    "muon/test_muon_rule.py::test_the_momentum_pass_advances_the_momentum_and_writes_the_direction"
+)
 MUON_NO_MOMENTUM = "muon/test_muon_rule.py::test_without_momentum_the_buffer_is_exactly_the_gradient"
 MUON_COUNTS = "muon/test_muon_layouts.py::test_a_cut_changes_no_bit_and_counts_advance_once"
 

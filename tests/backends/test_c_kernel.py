@@ -179,7 +179,9 @@ def test_fp16_is_converted_as_torch_converts_it(monkeypatch, flags):
     values = torch.cat([ties, ties.nextafter(2 * ties), ties.nextafter(0 * ties)])
     for given, dtype in [(halves, FP32), (values, FP16)]:
         result = torch.zeros_like(given, dtype=dtype)  # With this rate, the step adds the gradient to zero.
-        torch_ext_optim.functional.sgd([result], [-given], lr=1.0, backend="native")
+        torch_ext_optim.functional.sgd(
+            [result], [-given], lr=1.0, backend="native", stochastic_rounding=False
+        )
         torch.testing.assert_close(result, given.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 

@@ -321,6 +321,25 @@ def test_a_pools_handle_can_be_reused_after_its_graph_is_gone():
 
 
 @on_gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_state_that_was_loaded_from_the_gpu_is_copied_by_an_eager_step_and_not_by_replays(impl, monkeypatch):
+    monkeypatch.setattr(internals.graph_capture, "has_captured_steps", lambda: False)
+    params = [impl.param(9)]
+    optimizer = impl.make("SGD", params)
+    impl.train(optimizer, params, 1)
+    checkpoint = through_file(optimizer.state_dict())
+    saved = checkpoint["state"][0]["momentum_buffer"].clone()
+    optimizer.load_state_dict(checkpoint)
+    with pytest.raises(RuntimeError, match=r"copy the loaded state.*Take one eager step first"):
+        capture(optimizer.step)
+    optimizer.step()
+    capture(optimizer.step).replay()
+    assert torch.equal(checkpoint["state"][0]["momentum_buffer"], saved)
+    expected = 0.81 * saved + 1.9 * params[0].grad
+    torch.testing.assert_close(optimizer.state[params[0]]["momentum_buffer"], expected)
+
+
+@on_gpu
 @pytest.mark.parametrize("stochastic", [None, True])
 def test_a_count_that_was_saved_on_the_cpu_advances_in_replays(impl, stochastic):
     params = [impl.param(9, dtype=torch.bfloat16)]

@@ -42,6 +42,7 @@ def move(source, target, folder, partial=False, copies=False, **options):
     if copies:  # As `cpu_offload` makes on a GPU.
         state = through_file(state)
     dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=partial))
+    target[1].state_dict()  # As a callback might.
     set_state_dict(*target, model_state_dict=state["m"], optim_state_dict=state["o"], options=options)
 
 
@@ -84,6 +85,9 @@ def test_a_partial_load_that_leaves_trained_moments_or_momentum_behind_is_refuse
         move(new_run("AdamW", steps=3), new_run("AdamW", steps=2, state_bits=8), tmp_path / "a", partial=True)
     with pytest.raises(ValueError, match=r"has not filled momentum_buffer.*lr_in_momentum"):
         move(new_run("SGD", steps=3, lr_in_momentum=True), new_run("SGD"), tmp_path / "b", partial=True)
+    with pytest.raises(ValueError, match="has not filled momentum_buffer"):
+        source = new_run("SGD", steps=3, lr_in_momentum=True)
+        move(source, new_run("SGD"), tmp_path / "c", partial=True, full_state_dict=True)
 
 
 @pytest.mark.parametrize("kind", ["SGD", "AdamW"])
@@ -121,11 +125,12 @@ def test_an_average_that_was_not_filled_starts_from_the_loaded_weights(
     assert_same_bits(optimizer.get_averaged_weights(), list(source[0]))
 
 
-@pytest.mark.parametrize("copies", [False, True])
+@pytest.mark.parametrize("way", [{}, {"copies": True}, {"full_state_dict": True}], ids=str)
 @pytest.mark.parametrize("steps", [0, 2])
-def test_an_average_that_was_filled_stays(steps, copies, tmp_path):
-    source, target = new_run("AdamW", steps=3, ema_decay=0.5), new_run("AdamW", steps=steps, ema_decay=0.5)
-    move(source, target, tmp_path, copies=copies)
+@pytest.mark.parametrize("kind", ["SGD", "AdamW"])
+def test_an_average_that_was_filled_stays(kind, steps, way, tmp_path):
+    source, target = new_run(kind, steps=3, ema_decay=0.5), new_run(kind, steps=steps, ema_decay=0.5)
+    move(source, target, tmp_path, **way)
     assert_same_bits(everything(target[1]), everything(source[1]))
 
 
@@ -151,6 +156,18 @@ def test_masters_that_were_set_before_the_load_do_not_hide_dampened_momentum(tmp
         torch.manual_seed(1)
         FOREACH.train(optimizer, params_of(optimizer), 1)
     assert_same_bits(everything(target[1]), everything(source[1]))
+
+
+def test_a_loader_that_is_given_the_optimizer_itself_follows_the_same_rules(tmp_path):
+    partial = {"checkpoint_id": tmp_path, "planner": dcp.DefaultLoadPlanner(allow_partial_load=True)}
+    source = new_run("AdamW", steps=3, state_bits=8)
+    dcp.save(dict(zip("mo", source)), checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match="has not filled exp_avg"):
+        dcp.load(dict(zip("mo", new_run("AdamW", steps=1))), **partial)
+    target = new_run("AdamW", steps=1, state_bits=8, ema_decay=0.5)
+    dcp.load(dict(zip("mo", target)), **partial)
+    assert_same_bits(everything(target[1]), everything(source[1]))
+    assert_same_bits(target[1].get_averaged_weights(), list(source[0]))
 
 
 def test_an_empty_group_that_distributed_checkpoint_strips_is_named():

@@ -85,6 +85,19 @@ def zero_loads_the_options_of_a_run_without_state():
     assert_same_bits(list(twin.parameters()), list(model.parameters()))
 
 
+def loaded_clipping_waits_for_the_shard_group_that_the_run_had():
+    stage = new_model(torch.float32)
+    source = torch_ext_optim.SGD(stage.parameters(), max_grad_norm=1.0, shard_group=dist.group.WORLD)
+    optimizer = torch_ext_optim.SGD(stage.parameters())
+    optimizer.load_state_dict(through_file(source.state_dict()))
+    with pytest.raises(RuntimeError, match="the saved run had a shard_group"):
+        train(stage, optimizer, [0])
+    optimizer.shard_group = dist.group.WORLD
+    for each in (optimizer, source):
+        each.step()
+    assert optimizer.grad_norm == source.grad_norm
+
+
 def a_whole_checkpoint_from_rank_0_loads_into_any_format():
     from torch.distributed.checkpoint import state_dict as checkpoints
     from torch.distributed.device_mesh import init_device_mesh
@@ -130,6 +143,7 @@ def run_rank(rank, folder):
     store, timeout = dist.FileStore(f"{folder}/store", 2), datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
     zero_follows_the_usual_rules()
+    loaded_clipping_waits_for_the_shard_group_that_the_run_had()
     zero_loads_the_options_of_a_run_without_state()
     a_whole_checkpoint_from_rank_0_loads_into_any_format()
     dist.barrier()

@@ -362,6 +362,17 @@ def test_groups_of_two_optimizers_keep_their_formats_and_cannot_differ_in_clippi
         joined.add_param_group(trained("AdamW", BF16, max_grad_norm=1.0).param_groups[0])
 
 
+def test_another_family_inherits_nothing():
+    assert "Added options" not in repr(torch_ext_optim.SGD(trained("AdamW", BF16, **BITS_8).param_groups))
+
+
+def test_a_lazy_module_and_a_subclasss_own_tensor_can_be_saved():
+    optimizer = torch_ext_optim.AdamW(torch.nn.LazyLinear(3).parameters())
+    optimizer.defaults["mine"] = optimizer.param_groups[0]["mine"] = torch.ones(2)
+    optimizer.load_state_dict(saved_by(optimizer))
+    assert torch.equal(optimizer.param_groups[0]["mine"], torch.ones(2))
+
+
 class Listed(Sequence):
     """A list as a config library gives it."""
 

@@ -342,3 +342,13 @@ def test_the_block_works_in_inference_mode_and_on_torchscript(wrap):
     layer(torch.ones(4, requires_grad=True)).sum().backward()
     optimizer.step()
     assert_same_bits(list(kept.values()), averages)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_submodules_state_dict_keeps_the_averages():
+    model = nn.Sequential(torch.jit.script(nn.Linear(2, 2)))
+    optimizer = FOREACH.make("SGD", model.parameters(), ema_decay=0.5)
+    FOREACH.train(optimizer, list(model.parameters()))
+    with optimizer.averaged_weights(model):
+        saved = model.state_dict()
+    assert_same_bits(list(saved.values()), optimizer.get_averaged_weights())

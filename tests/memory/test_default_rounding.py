@@ -121,19 +121,27 @@ def test_functional_calls_keep_small_updates(dtype, backend):
     assert all(each is given for (each,), given in zip(state, tensors))
 
 
-@pytest.mark.parametrize("has_steps", [False, True])
-def test_functional_sgd_rounds_as_the_class_does(has_steps):
-    """So replicas stay alike, whatever their addresses and their other calls."""
+def test_functional_sgd_with_counts_rounds_as_the_class_does():
     params = [FOREACH.param(50, dtype=BF16) for _ in range(2)]
     twins, buffers, optimizer = clones(params), [None, None], FOREACH.make("SGD", params)
-    steps = [torch.zeros(()) for _ in params] if has_steps else None
+    steps = [torch.zeros(()) for _ in params]
     for _ in range(3):
         FOREACH.train(optimizer, params, 1)
-        twins = clones(twins) if has_steps else twins  # As after a resume.
-        functional.sgd([torch.ones(3, dtype=BF16)], [torch.ones(3, dtype=BF16)])
-        grads = [param.grad for param in params]
+        twins, grads = clones(twins), [param.grad for param in params]  # As after a resume.
         functional.sgd(twins, grads, buffers, lr=0.1, momentum=0.9, steps=steps, backend="foreach")
     assert_same_bits(twins, params)
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_functional_sgd_without_counts_keeps_replicas_alike_and_its_noise_fresh(is_copied):
+    replicas, grads = [torch.ones(4096, dtype=BF16) for _ in range(2)], [torch.ones(4096, dtype=BF16)]
+    for _ in range(100):
+        replicas = [replica.clone() for replica in replicas] if is_copied else replicas
+        for replica in (replicas[0], torch.ones(4096, dtype=BF16), replicas[1]):
+            functional.sgd([replica], grads, lr=2e-4, backend="foreach")
+    assert_same_bits(replicas[:1], replicas[1:])
+    assert distance(replicas[0]) == pytest.approx(0.02, rel=0.05)
+    assert replicas[0].min() > 0.9  # Repeated noise would move a few weights on every step.
 
 
 def test_functional_keeps_nothing_for_tensors_that_are_gone():

@@ -286,6 +286,13 @@ def test_huge_gradients_do_not_enlarge_steps(impl, grad, decay, maximize):
     assert 1 - param.mean().item() == pytest.approx(math.copysign(5e-4, grad + decay), rel=0.03)
 
 
+def test_huge_moments_keep_their_ratio_when_they_are_packed():
+    moments = {"exp_avg": torch.full((4,), 1e7), "exp_avg_sq": torch.full((4,), 1e14)}
+    optimizer = holding(FOREACH, moments, 4, state_bits=8)
+    state = torch_ext_optim.convert_state_dict(optimizer.state_dict())["state"][0]
+    assert (state["exp_avg"] / state["exp_avg_sq"].sqrt()).tolist() == pytest.approx([1] * 4, rel=0.05)
+
+
 def test_gradients_are_clamped_only_once_they_are_unscaled(impl):
     param = impl.full(4096, 0.0)
     optimizer = impl.make("Adam", [param], betas=(0.0, 0.0), state_bits=8)

@@ -45,6 +45,7 @@ def test_the_public_surface(kind):
     assert added == {
         "explain",
         "grad_norm",
+        "grad_norms",
         "skipped_steps",
         "shard_group",
         "get_master_weights",

@@ -30,7 +30,9 @@ def test_a_copy_on_write_shares_memory_only_until_it_is_written():
     source = torch.ones(4)
     copy = torch_private.copied_on_write(source)
     assert torch._C._data_address(copy) == torch._C._data_address(source)
+    assert torch_private.is_yet_to_be_copied(copy)
     assert copy.data_ptr() != source.data_ptr()  # The kernels write through this address.
+    assert not torch_private.is_yet_to_be_copied(copy)
     copy.add_(1)
     assert source.tolist() == [1] * 4
 

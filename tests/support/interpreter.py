@@ -77,9 +77,9 @@ KERNEL_TESTS = {
     "test_it_sees_a_bf16_weight_before_it_is_rounded": EVERY_CASE,
     # Muon's two passes.
     "test_muon_follows_its_formula": "defaults",
-    "test_the_first_pass_advances_the_momentum_and_writes_the_direction": EVERY_CASE,
+    "test_the_momentum_pass_advances_the_momentum_and_writes_the_direction": EVERY_CASE,
     "test_without_momentum_the_buffer_is_exactly_the_gradient": EVERY_CASE,
-    "test_the_last_pass_decays_and_moves_the_weight_with_one_rounding": "bfloat16",
+    "test_the_weight_pass_decays_and_moves_the_weight_with_one_rounding": "bfloat16",
     "test_clipping_acts_on_all_gradients_and_not_on_the_orthogonalised_update": "both",
     "test_a_bad_gradient_in_either_kind_of_group_skips_both": "six-bytes",
     "test_a_cut_changes_no_bit_and_counts_advance_once": "stochastic",

@@ -12,7 +12,7 @@ INTERPRETED_TESTS = {
     "test_it_gets_the_formats_for_nothing",
     "test_the_second_moment_is_of_the_clipped_gradient",
     "test_a_skipped_first_step_leaves_the_next_one_first",
-    "test_the_first_pass_advances_the_momentum_and_writes_the_direction",
+    "test_the_momentum_pass_advances_the_momentum_and_writes_the_direction",
 }
 
 

@@ -24,6 +24,10 @@ def keep_for_replays(value: Any) -> None:
     _kept_for_replays.append(value)
 
 
+def has_captured_steps() -> bool:
+    return bool(_kept_for_replays)
+
+
 def refusal(consequence: str) -> RuntimeError:
     return RuntimeError(
         f"Cannot capture this step in a CUDA graph: {consequence}. Take one eager step first."

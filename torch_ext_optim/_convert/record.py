@@ -15,6 +15,7 @@ class Record(NamedTuple):
     options: dict[str, Any]  # Those that the run had stated or loaded.
     counts: dict[Any, Any]  # By parameter's id, the step counts for which torch's state has no key.
     blank_momentum: bool = False  # The momentum buffers have seen no gradient yet.
+    had_shard_group: bool = False  # The norm was summed over ranks that only the program can name.
 
 
 def with_record(state_dict: Mapping[str, Any], record: Record | None) -> dict[str, Any]:

@@ -58,9 +58,8 @@ def _declared_heads(places: list[Place], layers: list[_Layer]) -> tuple[dict[nn.
         for head in _ask(module, "get_output_embeddings"):
             heads[head] = "head: get_output_embeddings()"
             covered.update(module.modules())
-        for classifier in _ask(
-            module, "get_classifier"
-        ):  # It may be an MLP, a list of heads, or an Identity.
+        # A classifier may be an MLP, a list of heads, or an Identity.
+        for classifier in _ask(module, "get_classifier"):
             inside = [layer_of[part] for part in classifier.modules() if part in layer_of]
             ends = [layer.place.module for layer in inside if layer.outputs == inside[-1].outputs]
             heads |= dict.fromkeys(ends, "head: get_classifier()")

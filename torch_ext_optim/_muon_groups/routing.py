@@ -89,9 +89,8 @@ def _trainable_entries(places: list[Place]) -> list[Entry]:
             layout = layout_of(place.module, name, param)
             entry = entries.setdefault(param, Entry(param, spellings[0], spellings[-1], layout))
             entry.spellings += spellings
-            if (
-                layout is None or layout.keys != entry.layout_keys
-            ):  # Modules that share it read it differently.
+            # Modules that share a parameter may read it differently.
+            if layout is None or layout.keys != entry.layout_keys:
                 entry.layout = None
             entry.adamw_reason = entry.adamw_reason or _adamw_reason(
                 place, name, param, layout, outer_reasons

@@ -31,7 +31,7 @@ from . import (
 from .context import Context
 from .core import AVERAGED, IN_BACKWARD, Core, restore_core
 from .grad_norms import norms_by_name
-from .group_keys import check_group, plain_values
+from .group_keys import TORCHS_KEYS, check_group, plain_values
 from .in_backward import stepping_in_backward
 from .loading import checkpoint, distributed, wrappers
 from .old_pickles import Phase  # noqa: F401
@@ -84,7 +84,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         return "lr", "betas", "eps", "weight_decay", "momentum", "dampening"
 
     def _plain_values(self, group: Mapping[str, Any]) -> dict[str, Any]:
-        return plain_values(group, {*self.defaults, *self._optional_keys}, self._tensor_keys(group))
+        known = {*(self.defaults.keys() & TORCHS_KEYS), *self._optional_keys}  # A subclass may add defaults.
+        return plain_values(group, known, self._tensor_keys(group))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a param group, as in torch.
@@ -108,15 +109,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         except TensorMismatch as mismatch:
             self.param_groups.pop()
             raise ValueError(str(mismatch)) from None
-        param_group["params"] = choices.ParamList(param_group["params"], core.choices)
+        param_group["params"] = choices.ParamList(param_group["params"], core.choices, self._family)
         core.given.note_new_group(self.param_groups)
         wrappers.remember_new_group(context)
 
     def _inherited_keys(self, group: dict[str, Any]) -> dict[str, Any]:
         """If the group was taken from another optimizer, the options in which that one differs from ours."""
-        if not isinstance(group.get("params"), choices.ParamList):
+        if (inherited := choices.inherited_by(group, self._family)) is None:
             return {}
-        theirs = Options().for_groups | choices.inherited_by(group, self._family).merged()
+        theirs = Options().for_groups | inherited.merged()
         undecided = left_open(left_open(theirs, by=self._core.arguments), by=group)
         options = self._core.driver.options
         return {name: value for name, value in undecided.items() if value != getattr(options, name)}
@@ -279,6 +280,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         context = self._context()
         context.core.scope.refuse("set_averaged_weights()")
         master_weights.set_averages(context, weights, model)
+        context.core.is_untrained = False
         wrappers.remember(context)
 
     def averaged_weights(self, model: nn.Module | None = None) -> AbstractContextManager[None]:

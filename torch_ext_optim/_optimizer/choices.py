@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from .._options import OPTIONS, Formats, Options, options_of, overruled, read_options
+from .._options import OPTIONS, Formats, Options, overruled, read_options
 from .._step.router import triton_module
 
 
@@ -43,24 +43,20 @@ class ParamList(list[Any]):
     Horovod and others do that. A group key could not carry them: see `_options.py`.
     """
 
-    def __init__(self, params: Iterable[Any], choices: Choices) -> None:
+    def __init__(self, params: Iterable[Any], choices: Choices, family: str | None) -> None:
         super().__init__(params)
-        self.choices = choices
+        self.choices, self.family = choices, family
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
 
 
-def inherited_by(group: Any, family: str | None) -> Choices:
-    """The choices of the optimizer from which this group was taken, as far as `family` has such options."""
-    if not isinstance(group, dict) or not isinstance(group.get("params"), ParamList):
-        return Choices({}, {}, [])
-    names, source = options_of(family), group["params"].choices
-    stated = {name: value for name, value in source.stated.items() if name in names}
-    loaded = {name: value for name, value in source.loaded.items() if name in names}
-    return Choices(stated, loaded, [])
+def inherited_by(group: Any, family: str | None) -> Choices | None:
+    """The choices of the optimizer from which this group was taken, if that was of the same family."""
+    params = group.get("params") if isinstance(group, dict) else None
+    return params.choices if isinstance(params, ParamList) and params.family == family else None
 
 
 def from_arguments(arguments: Mapping[str, Any], first_group: Any, family: str | None) -> Choices:
-    inherited = inherited_by(first_group, family)
-    return inherited._replace(stated=overruled(inherited.stated, by=read_options(arguments)))
+    inherited = inherited_by(first_group, family) or Choices({}, {}, [])
+    return Choices(overruled(inherited.stated, by=read_options(arguments)), inherited.loaded, [])

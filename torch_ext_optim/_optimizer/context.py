@@ -49,7 +49,7 @@ class Context:
             if isinstance(group["params"], ParamList):
                 group["params"].choices = choices
             else:
-                group["params"] = ParamList(group["params"], choices)
+                group["params"] = ParamList(group["params"], choices, self.family)
 
     def read_groups(self) -> GroupSnapshot:
         """Read the param groups as they are now, since any key may change between steps."""

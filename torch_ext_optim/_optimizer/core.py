@@ -61,6 +61,7 @@ class Core:
         self.wrapper: WrapperRecord | None = None  # Set only under ZeroRedundancyOptimizer.
         self.given = GivenParams()
         self.is_untrained = True  # Nothing was loaded, and any step so far had a learning rate of zero.
+        self.had_shard_group = False  # The loaded run had one.
         self.blank_momentum = False  # Setting masters or averages made the state, and no step has used it.
         # By id, the versions of the tensors that `state_dict()` gave out. See `loading/distributed.py`.
         self.given_out: dict[int, int] | None = None

@@ -12,6 +12,10 @@ from .context import ParamGroup, ReadRule, read_formats
 
 # How a step is run. As for the options that are not saved, the program decides, and never a checkpoint.
 RUN_FLAGS = ("foreach", "fused", "capturable", "differentiable")
+TORCHS_KEYS = (
+    *("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "ns_coefficients", "ns_steps"),
+    *("amsgrad", "maximize", "nesterov", "decoupled_weight_decay", "adjust_lr_fn", *RUN_FLAGS),
+)
 
 
 def plain_values(

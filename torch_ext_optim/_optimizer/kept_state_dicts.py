@@ -24,6 +24,8 @@ def state_dicts_as_copies(modules: list[nn.Module], params: list[Tensor]) -> Ite
     hook, unhooked = _CopyIntoStateDict(set(lent)), dict(lent)
     with ExitStack() as stack:
         for module in modules:
+            if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+                continue
             if own := [id(param) for param in module.parameters(recurse=False) if id(param) in lent]:
                 handle = stack.enter_context(module.register_state_dict_post_hook(hook))
                 handle.hooks_dict_ref().move_to_end(handle.id, last=False)  # Another hook may rename keys.

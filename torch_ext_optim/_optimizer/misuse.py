@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._state.slots import ADDED_KEYS
 from .._step.request import NO_SCALING, Scaling
 from .._torch_private import flat_sharding_library, is_sharded_by_fsdp1, is_whole_flat_parameter
 from .context import Context
@@ -63,7 +64,7 @@ def _holds_part_of_the_model(context: Context) -> bool:
 def _refuse_partial_norm(context: Context, is_muon: bool) -> None:
     """No collective can help to tell, since a rank may step alone."""
     given, params = context.core.given, all_params(context.optimizer)
-    has_shard_group = context.options.shard_group is not None
+    stated, has_shard_group = context.core.choices.stated, context.options.shard_group is not None
     deepspeed = "Under DeepSpeed, switch that off, and set gradient_clipping in its config"
     if (visible := len(context.optimizer.param_groups)) < given.group_count:
         part = f"{visible} of the optimizer's {given.group_count} param groups"
@@ -81,9 +82,11 @@ def _refuse_partial_norm(context: Context, is_muon: bool) -> None:
             "Pass that to the optimizer with shard_group=model.process_group. If FSDP1 only replicates, pass "
             "shard_group=torch.distributed.new_subgroups(1)[0], a group of this rank alone"
         )
+    elif context.core.had_shard_group and not any(map(stated.get, NEED_ALL_GRADIENTS)):
+        part = "this rank's parameters, where the saved run had a shard_group"
+        remedy = "Set optimizer.shard_group. If each rank now has the whole model, state the option itself"
     else:
         return
-    stated = context.core.choices.stated
     settings = (
         f"{name}={getattr(context.options, name)}{'' if name in stated else ' (from the checkpoint)'}"
         for name in NEED_ALL_GRADIENTS
@@ -147,14 +150,15 @@ def _refuse_what_fsdp1_cannot_save(context: Context) -> None:
         return
     from torch.distributed.fsdp import FlatParameter  # Slow to import, unless FSDP1 is already in use.
 
-    slots_by_unit: dict[int, dict[str, torch.dtype]] = {}
+    formats_by_unit: dict[int, set[object]] = {}
     for param, storage in context.params_with_storage():
         if not is_sharded_by_fsdp1(param) or isinstance(param, FlatParameter) or not param.requires_grad:
             continue
         slots = {slot.key: slot.dtype or param.dtype for slot in storage.slots}
+        formats = {*slots.values(), *(slots.keys() & ADDED_KEYS)}  # torch's own keys may differ by group.
         if len(set(slots.values())) > 1:
             cause = "has " + ", ".join(f"{key} in {dtype}" for key, dtype in slots.items())
-        elif param.numel() and slots != slots_by_unit.setdefault(_fsdp1_unit(param), slots):
+        elif slots and param.numel() and formats != formats_by_unit.setdefault(_fsdp1_unit(param), formats):
             cause = "differs among the param groups of one FSDP unit"
         else:
             continue

@@ -21,7 +21,9 @@ def make_record(context: Context, state_dict: dict[str, Any]) -> Record:
                 states[saved_id] = {key: value for key, value in state.items() if key != COUNT}
                 if not states[saved_id]:
                     del states[saved_id]
-    return Record(context.core.choices.saved(), counts, context.core.blank_momentum)
+    core = context.core
+    had_shard_group = context.options.shard_group is not None or core.had_shard_group
+    return Record(core.choices.saved(), counts, core.blank_momentum, had_shard_group)
 
 
 def _count_is_recorded(state: State, storage: Storage) -> bool:

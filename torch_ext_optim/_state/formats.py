@@ -92,9 +92,7 @@ class _Residual(Format):
         weight = param.float()
         # If the user has set a weight to zero or infinity, adding its old residual could make it NaN.
         magnitude = param.view(torch.int16) & 0x7FFF
-        usable = torch.minimum(magnitude, 0x7F80 - magnitude).clamp_(
-            0, 1
-        )  # 0 or 1, and faster than comparisons.
+        usable = torch.minimum(magnitude, 0x7F80 - magnitude).clamp_(0, 1)  # Faster than comparisons.
         weight.view(torch.int32).add_(usable.mul_(residual))
         return [weight]
 

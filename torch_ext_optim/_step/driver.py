@@ -15,11 +15,11 @@ from .._options import Options
 from .._routing import Route
 from .._rules.base import TensorMismatch
 from .._state.masters import full_weight, master_to_take_over
-from .._state.slots import UPDATE, WEIGHT
+from .._state.slots import ADDED_KEYS, UPDATE, WEIGHT
 from .._tensors.memory_layout import is_addressable
 from .._tensors.sharding import misplaced_grads
 from .._tensors.unwrap import local
-from .._torch_private import is_fake, ops_are_intercepted, without_autocast
+from .._torch_private import is_fake, is_yet_to_be_copied, ops_are_intercepted, without_autocast
 from .gradient_norm import GradientMonitor
 from .misplaced_grads import describe_moves, move_grads, with_room_for_grads
 from .muon.agreement import RankAgreement
@@ -122,6 +122,7 @@ class Driver:
         planner = Planner(self.options, self._router, intercepted=True) if intercepted else self._planner
         if not captured:
             return planner.reuse(request) or planner.build(request)
+        _refuse_waiting_copies(request)
         # A graph gets a plan of its own, whose tables every replay fills. No eager step can disturb them.
         work = planner.build(request)
         _refuse_unreplayable(work, request, captured)
@@ -148,6 +149,16 @@ class Driver:
             else:
                 routes.append(with_gathering(Route(name, path, reason), param, setup.rule.recipe))
         return routes
+
+
+def _refuse_waiting_copies(request: Request) -> None:
+    """Loading puts off its copy of state that is on a GPU. Reading the address would make that copy."""
+    for row, (state, group) in enumerate(zip(request.states, group_numbers(request))):
+        keys = *request.groups.setups[group].rule.states, *ADDED_KEYS
+        values = map((state or {}).get, keys)
+        if any(isinstance(value, Tensor) and is_yet_to_be_copied(local(value)) for value in values):
+            name = request.describe(request.positions[row])
+            raise graph_capture.refusal(f"every replay would copy the loaded state of {name} again")
 
 
 def _refuse_unreplayable(work: Work, request: Request, device: torch.device) -> None:

@@ -12,7 +12,7 @@ from .._options import Options
 from .._rules.base import Rule
 from .._state.slots import COUNT, State
 from .._tensors.memory_layout import is_addressable
-from .._tensors.unwrap import local
+from .._tensors.unwrap import local, unwrap
 from .driver import Driver
 
 _MOST_DRIVERS = 256  # For one storage, which may hold many lists of weights, or see many options.
@@ -54,5 +54,10 @@ def add_counts(params: Sequence[Tensor], states: list[State]) -> None:
 
 
 def keep_count(param: Tensor, count: Tensor) -> None:
+    """Call with a new count, before its first step."""
+    if is_addressable(shard := unwrap(param)):
+        # A caller may pass a new copy of the weights each time, and counts that all began at zero would
+        # repeat the noise. The weights' bits differ between such calls, and are the same on every replica.
+        count.copy_(shard.detach().view(torch.int16).sum(dtype=torch.int16)).abs_()
     owner, offset = _place_of(param)
     _counts.setdefault(owner, {})[offset] = count

@@ -28,6 +28,7 @@ class _Accepted(NamedTuple):
     states: list[tuple[Tensor, State]]  # The rest of each parameter's state, converted.
     choices: Choices
     blank_momentum: bool
+    had_shard_group: bool
 
 
 def load(context: Context, state_dict: Any, torchs_loader: Callable[[Any], None]) -> None:
@@ -65,6 +66,8 @@ def _accept(context: Context, state_dict: Mapping[str, Any], record: Record | No
     is_distributed = not record and matching.lists_by_name(saved_groups) and bool(optimizer.state)
     if is_distributed:
         distributed.settle(context, saved_groups)
+    elif record and context.core.given_out is not None:
+        distributed.settle_in_place(context, saved_groups)
     # Accelerate's `prepare` saves and reloads the state, and drops the record on the way.
     was_just_saved = not record and not is_distributed and context.core.given_out is not None
     is_reload = was_just_saved and states.equal_the_live_ones(context, saved_groups)
@@ -96,8 +99,11 @@ def _accept(context: Context, state_dict: Mapping[str, Any], record: Record | No
                 users_states[saved_id] = {COUNT: 0, **users} if COUNT in own else users
 
     for_torch = {**state_dict, "state": users_states | unlisted, "param_groups": groups}
-    blank_momentum = record.blank_momentum if record else is_reload and context.core.blank_momentum
-    return _Accepted(for_torch, own_states, choices, blank_momentum)
+    if record:
+        return _Accepted(for_torch, own_states, choices, record.blank_momentum, record.had_shard_group)
+    core = context.core
+    had_shard_group = (is_reload or is_distributed) and core.had_shard_group
+    return _Accepted(for_torch, own_states, choices, is_reload and core.blank_momentum, had_shard_group)
 
 
 def _install(context: Context, accepted: _Accepted) -> None:
@@ -108,6 +114,7 @@ def _install(context: Context, accepted: _Accepted) -> None:
     formats.record_as_they_are(context)
     core = context.core
     core.blank_momentum, core.given_out = accepted.blank_momentum, None
+    core.had_shard_group = accepted.had_shard_group
     core.is_untrained = core.is_untrained and not accepted.states
 
 

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ..._convert.parsing import Group
 from ..._state.masters import idle_masters
 from ..._state.packed_moments import PACKED_MOMENTS
 from ..._state.slots import AVERAGE, COUNT, PACKED, State, Storage
+from ..._tensors.memory_layout import is_addressable
 from ..._tensors.unwrap import is_dtensor, local
 from ..._torch_private import version_of
 from ..context import Context
@@ -37,32 +39,61 @@ def note_versions(context: Context) -> None:
     """Call from `state_dict()`, so that a load can tell which tensors have been written since."""
     states = [state for state in context.optimizer.state.values() if isinstance(state, dict)]
     tensors = [value for state in states for value in state.values() if isinstance(value, Tensor)]
-    context.core.given_out = {id(each): _version(each) for each in (*tensors, *all_params(context.optimizer))}
+    versions = {id(each): _version(each) for each in (*tensors, *all_params(context.optimizer))}
+    # The earliest versions count, because the loader may take another `state_dict()` once it has read.
+    context.core.given_out = versions | (context.core.given_out or {})
 
 
 def settle(context: Context, saved_groups: list[Group]) -> None:
     """Take out of the saved state what did not come from the checkpoint. Raises if moments are missing."""
-    entries, stored = [], iter(context.params_with_storage())
-    for saved, live in zip(saved_groups, context.optimizer.param_groups):
-        momentum = saved.options.get("momentum")
-        was_read = bool(momentum) and momentum is not live.get("momentum")  # Reading makes a new object.
-        for name, (param, storage) in zip(saved.options["params"], stored):
-            if state := saved.states.get(name):
-                live_state = context.optimizer.state.get(param, {})
-                entries.append(_Entry(name, param, storage, state, live_state, was_read))
-
+    entries = _entries(context, saved_groups)
     _use_moments_of_another_format(context, entries)
     _refuse_empty_moments(context, entries)
-    has_loaded = context.core.is_untrained or any(_was_loaded(context, entry) for entry in entries)
+    if context.core.is_untrained or any(_was_loaded(context, entry) for entry in entries):
+        _drop_unfilled_averages(context, entries)
     for entry in entries:
-        if has_loaded and _average_is_unfilled(context, entry):
-            # The next step starts the average from the weights, which may be loaded after the optimizer.
-            del entry.saved[AVERAGE]
         # Of a whole checkpoint, only rank 0 gets the keys that we did not ask for. Ranks must stay alike.
         if entry.storage.hides_count:
             entry.saved.pop(COUNT, None)
         for key in idle_masters(entry.saved, entry.storage) if has_other_ranks() else ():
             del entry.saved[key]
+
+
+def settle_in_place(context: Context, saved_groups: list[Group]) -> None:
+    """The same for a loader that was given the optimizer itself, and has filled its `state_dict()`."""
+    entries = _entries(context, saved_groups)
+    tensors = [(entry, key) for entry in entries for key in entry.saved if torch.is_tensor(entry.saved[key])]
+    if all(entry.saved[key] is entry.live.get(key) for entry, key in tensors):
+        _refuse_empty_moments(context, entries)
+        if any(_was_loaded(context, entry) for entry in entries):
+            _drop_unfilled_averages(context, entries)
+
+
+def _entries(context: Context, saved_groups: list[Group]) -> list[_Entry]:
+    entries, stored = [], iter(context.params_with_storage())
+    for saved, live in zip(saved_groups, context.optimizer.param_groups):
+        momentum = saved.options.get("momentum")
+        # Only this shows that a rule without a count was loaded at all: reading makes a new object.
+        was_read = momentum is not live.get("momentum") and bool(momentum)
+        for name, (param, storage) in zip(saved.options["params"], stored):
+            if state := saved.states.get(name):
+                live_state = context.optimizer.state.get(param, {})
+                state.update({key: own for key, own in live_state.items() if _is_alias(state.get(key), own)})
+                entries.append(_Entry(name, param, storage, state, live_state, was_read))
+    return entries
+
+
+def _is_alias(saved: Any, own: Any) -> bool:
+    """With `full_state_dict`, our plain tensors come back detached."""
+    are_plain = all(torch.is_tensor(each) and is_addressable(each) for each in (saved, own))
+    return are_plain and (saved.dtype, saved.device) == (own.dtype, own.device) and saved.is_set_to(own)
+
+
+def _drop_unfilled_averages(context: Context, entries: list[_Entry]) -> None:
+    """The next step starts such an average from the weights, which may be loaded after the optimizer."""
+    for entry in entries:
+        if _average_is_unfilled(context, entry):
+            del entry.saved[AVERAGE]
 
 
 def _use_moments_of_another_format(context: Context, entries: list[_Entry]) -> None:
@@ -149,25 +180,30 @@ def _average_is_unfilled(context: Context, entry: _Entry) -> bool:
     if saved is live or not isinstance(saved, Tensor) or live is None:
         return _is_unwritten(context, entry, AVERAGE) and local(entry.param).numel() > 0
     # The loader was given a copy. An untrained optimizer's average holds the model's initial weights.
+    if not (context.core.is_untrained and _is_as_given_out(context, live)):
+        return False
     saved, live = local(saved), local(live)
-    is_comparable = context.core.is_untrained and live.numel() > 0 and not live.is_meta
-    return is_comparable and torch.equal(saved.to(live), live)
+    return live.numel() > 0 and not live.is_meta and torch.equal(saved.to(live), live)
 
 
 def _was_loaded(context: Context, entry: _Entry) -> bool:
+    """Where the average is all the state, as under plain SGD, only the weight can tell."""
     keys = [key for key, value in entry.saved.items() if isinstance(value, Tensor)]
-    given_out = context.core.given_out or {}
-    is_weight_unwritten = given_out.get(id(entry.param)) == _version(entry.param)
-    return not (is_weight_unwritten and all(_is_unwritten(context, entry, key) for key in keys))
+    if keys == [AVERAGE] and not _is_as_given_out(context, entry.param):
+        return True
+    return not all(_is_unwritten(context, entry, key) for key in keys)
 
 
 def _is_unwritten(context: Context, entry: _Entry, key: str) -> bool:
     """Whether this is our own tensor, just as `state_dict()` gave it out."""
     value = entry.saved.get(key)
-    if not isinstance(value, Tensor) or value is not entry.live.get(key):
-        return False
-    return (context.core.given_out or {}).get(id(value)) == _version(entry.saved[key])
+    is_ours = isinstance(value, Tensor) and value is entry.live.get(key)
+    return is_ours and _is_as_given_out(context, entry.live[key])
+
+
+def _is_as_given_out(context: Context, tensor: Tensor) -> bool:
+    return (context.core.given_out or {}).get(id(tensor)) == _version(tensor)
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else version_of(local(tensor))
+    return 0 if is_lazy(tensor) or tensor.is_inference() else version_of(local(tensor))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._backends import graph_capture
 from ..._convert.parsing import Group, read_count
 from ..._options import Formats
 from ..._rules.base import Rule
@@ -147,7 +148,8 @@ def _detached_copy(tensor: Any) -> Tensor:
     """A copy, unless other processes are meant to share the tensor."""
     if is_shared(tensor):
         return tensor
-    if not tensor.is_cuda or tensor.is_inference():
+    # A graph's replays write through old addresses, and so would not trigger a copy that was put off.
+    if not (tensor.is_cuda and tensor.dim()) or tensor.is_inference() or graph_capture.has_captured_steps():
         return tensor.clone()
     # On a GPU, a copy made now would double the state for as long as the caller holds the checkpoint.
     shard = copied_on_write(local(tensor))

@@ -134,9 +134,8 @@ def _compare(meshes: list[Any], digests: list[int], is_refused: bool) -> tuple[b
         facts = _largest_over(mesh, [is_refused, differs, digest, -digest, *progress])
         largest, negated_least, progress = facts[2], facts[3], facts[4:]
         is_refused, differs = bool(facts[0]), bool(facts[1]) or largest != -negated_least
-        if (
-            _STILL_COMPARING in progress
-        ):  # All the mesh's members now hold the same list, and so decide alike.
+        # All the mesh's members now hold the same list, and so decide alike.
+        if _STILL_COMPARING in progress:
             unsettled.append((mesh, digest))
     return is_refused, differs
 
