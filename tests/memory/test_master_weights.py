@@ -334,3 +334,12 @@ def test_dampening_that_is_set_after_the_weights_spares_the_first_gradient(impl,
     if not in_backward:
         optimizer.step()
     assert [param.tolist() for param in params] == [[0.0] * 3] * 2
+
+
+def test_two_fp16_masters_for_one_weight_are_refused():
+    weight = torch.ones(4, dtype=torch.float16)
+    params = [nn.Parameter(weight), nn.Parameter(weight)]
+    optimizer = FOREACH.make("SGD", params, master_weights=True)
+    FOREACH.give_grads(params)
+    with refused(optimizer, RuntimeError, "shares memory with another fp16 parameter"):
+        optimizer.step()

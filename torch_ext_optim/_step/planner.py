@@ -6,9 +6,12 @@ from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
+import torch
+
 from .._backends.interface import Operands
 from .._options import Options
 from .._rules.base import Hyper, Rule, TensorMismatch
+from .._state.formats import MASTERS
 from .._state.slots import State
 from .._tensors.overlap import assign_waves
 from .._tensors.rank_sum import rank_sum_for
@@ -96,6 +99,7 @@ class Planner:
         request = request._replace(states=states)  # type: ignore[arg-type]
         plan, operands = _assemble(request, verdicts, groups, waves=None)
         if clashes := plan.clashes(request):
+            _refuse_rival_masters(request, verdicts, clashes)
             plan, operands = _assemble(request, verdicts, groups, assign_waves(len(verdicts), clashes))
         if self._options.needs_norm:
             # From all parameters, so that every rank joins the same collectives whatever gradients it has.
@@ -122,6 +126,17 @@ def _with_first_step_groups(
     copies = [setup.rule.for_first_step(hyper) for setup, hyper in zip(setups, hypers)]
     joined = [len(setups) + group if row in first_rows else group for row, group in enumerate(groups)]
     return joined, hypers + copies
+
+
+def _refuse_rival_masters(request: Request, verdicts: list[Verdict], clashes: list[list[int]]) -> None:
+    """An fp16 master counts only while it rounds to its weight, so two for one weight undo each other."""
+    for rows in clashes:
+        with_masters = [
+            row for row in rows if verdicts[row].kind.storage.weight_format is MASTERS[torch.float16]
+        ]
+        if len({id(request.params[row]) for row in with_masters}) > 1:
+            reason = "it shares memory with another fp16 parameter that has a master. Tie them as one"
+            raise request.refusal(with_masters[0], reason)
 
 
 def _assemble(
