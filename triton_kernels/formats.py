@@ -7,7 +7,7 @@ of the first stored tensor. A store's noise streams are numbered from `STREAM`.
 import triton
 import triton.language as tl
 
-from .memory import load, narrow, store, widen
+from .memory import at_most, load, narrow, store, widen
 from .noise import draw
 
 _LEAST_NORMAL_FP16 = tl.constexpr(2.0**-14)
@@ -114,13 +114,13 @@ def store_packed(
     STREAM: tl.constexpr, DTYPE: tl.constexpr, ACCESS: tl.constexpr,
 ) -> None:  # fmt: skip
     mean, square = values[0].to(tl.float32), values[1].to(tl.float32)
-    square = tl.maximum(tl.minimum(square, _GREATEST_SQUARE), _LEAST_SQUARE)  # NaN becomes the greatest.
+    square = tl.maximum(at_most(square, _GREATEST_SQUARE), _LEAST_SQUARE)  # NaN becomes the greatest.
     square_bits = (square.to(tl.int32, bitcast=True) + draw(noise, STREAM + 1, 21)) & -(1 << 21)
 
     # `level` is (abs(m) / sqrt(v) + 0.5) / 32, and code c stands for the level 1 / (64 - c).
     # Choose at random between the two nearest codes, so that their mean level is `level`.
     inverse_root = tl.rsqrt(square_bits.to(tl.float32, bitcast=True))
-    level = tl.minimum(tl.fma(tl.abs(mean) * 0.03125, inverse_root, 0.015625), 1.0)
+    level = at_most(tl.fma(tl.abs(mean) * 0.03125, inverse_root, 0.015625), 1.0)
     lower = tl.rsqrt(level * level).to(tl.int32)
     whole = lower.to(tl.float32)
     one_plus_chance = tl.fma(tl.fma(level, whole + 1, -1.0), whole, 1.0)

@@ -54,6 +54,14 @@ def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def at_most(values: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """NaN becomes the limit too."""
+    if _INTERPRETED:  # Unlike a GPU, the interpreter of Triton 3.6 keeps NaN in a minimum.
+        values = tl.where(values != values, LIMIT, values)
+    return tl.minimum(values, LIMIT)
+
+
+@triton.jit
 def widen(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if values.dtype.is_bf16():
         # A shift is all that a GPU does here, and the interpreter's own conversion loses subnormals.
