@@ -56,7 +56,10 @@ def second_moments(optimizer):
 @pytest.mark.parametrize(
     ("kind", "options"), [("SGD", {}), ("SGD", {"momentum": 0}), ("AdamW", {}), ("Muon", {})], ids=str
 )
-def test_the_default_moves_from_torch_and_back_by_strict_loads(kind, options, dtype, flat, tmp_path):
+def test_the_default_moves_from_torch_and_back_by_strict_loads(kind, options, dtype, flat, tmp_path, request):
+    if flat and options.get("momentum") == 0 and torch.__version__ >= "2.14":
+        reason = "later releases of torch want saved state for a parameter whose only state is our count"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=RuntimeError))
     first = new_run(kind, FOREACH.truth, dtype, steps=2, **options)
     ours, last = new_run(kind, dtype=dtype, **options), new_run(kind, FOREACH.truth, dtype, **options)
     for name, source, target in [("there", first, ours), ("back", ours, last)]:

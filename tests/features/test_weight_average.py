@@ -19,6 +19,9 @@ from support.interrupts import InterruptAt
 from torch import nn
 
 BF16 = torch.bfloat16
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript"
+)
 
 
 @pytest.mark.parametrize(
@@ -333,7 +336,13 @@ def test_setting_the_averages_changes_nothing_else(impl, kind, options, earlier_
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("wrap", [lambda layer: None, lambda layer: torch.jit.trace(layer, torch.ones(4))])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda layer: None,
+        pytest.param(lambda layer: torch.jit.trace(layer, torch.ones(4)), marks=needs_torchscript),
+    ],
+)
 def test_the_block_works_in_inference_mode_and_on_torchscript(wrap):
     layer, optimizer = trained_layer(torch.float32)
     model, averages = wrap(layer), optimizer.get_averaged_weights()
@@ -344,6 +353,7 @@ def test_the_block_works_in_inference_mode_and_on_torchscript(wrap):
     assert_same_bits(list(kept.values()), averages)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_scripted_submodules_state_dict_keeps_the_averages():
     model = nn.Sequential(torch.jit.script(nn.Linear(2, 2)))
